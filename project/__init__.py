@@ -1,0 +1,1 @@
+"""The demo project: an ordinary host of agentflow, with no special access."""

@@ -1,0 +1,15 @@
+from django.apps import apps
+from django.contrib import admin
+from django.urls import include, path
+from django.views.generic import RedirectView
+
+urlpatterns = [
+    path("", RedirectView.as_view(pattern_name="agentflow:inbox")),
+    path("admin/", admin.site.urls),
+    path("agentflow/", include("agentflow.urls")),
+]
+
+if apps.is_installed("drf_spectacular"):
+    from drf_spectacular.views import SpectacularAPIView
+
+    urlpatterns += [path("schema/", SpectacularAPIView.as_view(), name="schema")]

@@ -1,0 +1,118 @@
+"""Fixtures for the whole suite. tests/README.md explains them."""
+
+import os
+from contextlib import ExitStack
+
+import pytest
+from django.core.management import call_command
+from django.db import connections
+
+from agentflow.graph.registry import GRAPHS
+from project.database import database_from_url
+from tests.support.browser import chromium, find_chromium
+from tests.support.cluster import Cluster
+from tests.support.databases import VENDORS, chosen_vendor, given_server_url, postgres_database, sqlite_database
+from tests.support.postgres import PostgresServer, find_programs
+
+
+def pytest_addoption(parser):
+    parser.addoption("--release", action="store_true", help="also build, install and try the package")
+
+
+def pytest_report_header():
+    return f"database: {chosen_vendor()}"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    unwanted = set(VENDORS) - {chosen_vendor()}
+    if not config.getoption("release"):
+        unwanted.add("release")
+    kept, dropped = [], []
+    for item in items:
+        if "browser" in item.fixturenames:
+            item.add_marker("browser")
+        (dropped if any(map(item.get_closest_marker, unwanted)) else kept).append(item)
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = kept
+
+
+def missing(what):
+    """A developer may lack a program. CI may not, or a green run would hide a suite that never ran."""
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{what} was not found")
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    """A throwaway server, which tests may restart. The suite's database is on it unless DATABASE_URL is set."""
+    if not find_programs():
+        missing("PostgreSQL's initdb")
+    with PostgresServer() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def new_database(request):
+    """`with new_database() as url`: an empty database of the suite's vendor."""
+    if chosen_vendor() == "sqlite":
+        return sqlite_database
+    server_url = given_server_url() or request.getfixturevalue("postgres_server").url
+    return lambda: postgres_database(server_url)
+
+
+@pytest.fixture(scope="session")
+def database_url(new_database):
+    with new_database() as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def django_db_setup(database_url, django_test_environment, django_db_blocker):
+    # Every thread's connection shares this one dictionary.
+    connections["default"].settings_dict.update(database_from_url(database_url))
+    with django_db_blocker.unblock():
+        call_command("migrate", run_syncdb=True, verbosity=0)
+    yield
+    with django_db_blocker.unblock():
+        connections.close_all()
+
+
+@pytest.fixture(autouse=True)
+def restore_graph_registry():
+    before = dict(GRAPHS)
+    yield
+    GRAPHS.clear()
+    GRAPHS.update(before)
+
+
+@pytest.fixture
+def qcluster(transactional_db, database_url):
+    """`qcluster(flows=[...], agentflow={...}, q_cluster={...}, env={...})` starts a real cluster and returns it."""
+    with ExitStack() as stack:
+
+        def start(**overrides):
+            cluster = stack.enter_context(Cluster(database_url, **overrides))
+            stack.callback(lambda: print(cluster.output()))  # pytest shows it when the test has failed
+            return cluster
+
+        yield start
+
+
+@pytest.fixture(scope="module")
+def browser():
+    # Playwright keeps an event loop running in this thread, which would upset the async steps of later modules.
+    if not find_chromium():
+        missing("Chromium")
+    with pytest.MonkeyPatch.context() as patch, chromium() as browser:
+        patch.setenv("DJANGO_ALLOW_ASYNC_UNSAFE", "true")
+        yield browser
+
+
+@pytest.fixture
+def page(browser):
+    """A page with no cookies. An uncaught JavaScript error fails the test."""
+    errors = []
+    with browser.new_context() as context:
+        context.on("weberror", lambda event: errors.append(event.error))
+        yield context.new_page()
+    assert not errors

@@ -1,0 +1,36 @@
+"""The demo project's settings, adapted for pytest and for the processes that tests start."""
+
+import json
+import os
+
+from project import settings as demo
+from project.database import database_from_url
+from project.settings import *  # noqa: F403
+from tests.support.databases import chosen_vendor
+
+DEBUG = False
+INSTALLED_APPS = [*demo.INSTALLED_APPS, "tests.bank"]
+PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
+EMAIL_BACKEND = "django.core.mail.backends.locmem.EmailBackend"
+
+# Under pytest only the vendor is known this early: conftest.py makes the database and fills in its address.
+NOT_MADE_YET = {"sqlite": "sqlite:///:memory:", "postgres": "postgresql:///not_made_yet"}
+DATABASES = {"default": database_from_url(os.environ.get("TEST_DATABASE_URL") or NOT_MADE_YET[chosen_vendor()])}
+
+AGENTFLOW = json.loads(os.environ.get("TEST_AGENTFLOW", "{}"))
+Q_CLUSTER = {
+    **demo.Q_CLUSTER,
+    "name": "tests",
+    "workers": 1,
+    "poll": 0.02,
+    "guard_cycle": 0.1,
+    "scheduler": False,
+    **json.loads(os.environ.get("TEST_Q_CLUSTER", "{}")),
+}
+
+LOGGING = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "handlers": {"console": {"class": "logging.StreamHandler"}},
+    "loggers": {"agentflow": {"handlers": ["console"], "level": "INFO"}},
+}

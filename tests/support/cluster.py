@@ -1,0 +1,42 @@
+"""A real `qcluster`, and other Django processes, on a test database."""
+
+import json
+import os
+import subprocess
+import sys
+
+from tests.support.processes import ROOT, ProcessGroup
+
+
+def django_env(database_url, *, flows=(), agentflow=None, q_cluster=None):
+    """The variables that point tests/settings.py at a database, extra flows modules and overridden settings."""
+    return {
+        "DJANGO_SETTINGS_MODULE": "tests.settings",
+        "TEST_DATABASE_URL": database_url,
+        "TEST_FLOWS": " ".join(getattr(module, "__name__", module) for module in flows),
+        "TEST_AGENTFLOW": json.dumps(agentflow or {}),
+        "TEST_Q_CLUSTER": json.dumps(q_cluster or {}),
+    }
+
+
+def manage(database_url, *arguments, **overrides):
+    """Runs a management command in a new process, and returns the `CompletedProcess`."""
+    env = {**os.environ, **django_env(database_url, **overrides)}
+    command = [sys.executable, "manage.py", *map(str, arguments)]
+    return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=300, check=False)
+
+
+def migrate(database_url):
+    done = manage(database_url, "migrate", "--run-syncdb", "--skip-checks")
+    assert done.returncode == 0, done.stderr
+
+
+class Cluster(ProcessGroup):
+    """`manage.py qcluster`. It takes the overrides of `django_env`, and any other variables as `env`."""
+
+    def __init__(self, database_url, *, env=None, **overrides):
+        super().__init__(
+            [sys.executable, "manage.py", "qcluster", "--skip-checks"],
+            ready=" running.",
+            env={**django_env(database_url, **overrides), **(env or {})},
+        )
