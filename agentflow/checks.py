@@ -1,0 +1,209 @@
+"""System checks for the host's settings. docs/reference/checks.md explains each one."""
+
+import math
+import re
+import sqlite3
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+from urllib.parse import urlsplit
+
+from django.apps import apps
+from django.conf import settings
+from django.core import checks
+from django.db import connections, router
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.utils.module_loading import import_string
+
+from agentflow.conf import DEFAULTS
+from agentflow.errors import _suggest
+
+_Messages = Iterator[checks.CheckMessage]
+
+_BROKERS = ("orm", "django_redis", "broker_class", "iron_mq", "mongo")
+_BROKERS_WITH_DEFAULTS = ("redis", "sqs")
+_OLDEST_SQLITE = (3, 35)  # the first with RETURNING
+_SETS_WAL = re.compile(r"""journal_mode\s*[=(]\s*['"]?wal\b""", re.IGNORECASE)
+
+
+@checks.register("agentflow")
+def check_host(*, databases: Collection[str] | None = None, **_: Any) -> list[checks.CheckMessage]:
+    """Reads settings alone, unless Django names `databases` that may be queried, as `migrate` does."""
+    alias = router.db_for_write(apps.get_model("agentflow", "Run"))
+    return [
+        *_check_apps(),
+        *_check_cluster(getattr(settings, "Q_CLUSTER", {})),
+        *_check_database(connections[alias], may_query=alias in (databases or ())),
+        *_check_settings(getattr(settings, "AGENTFLOW", {})),
+    ]
+
+
+def _check_apps() -> _Messages:
+    for app in ("django_q", "rest_framework"):
+        if not apps.is_installed(app):
+            yield checks.Error(
+                f"agentflow needs the app {app!r}.", hint=f"Add {app!r} to INSTALLED_APPS.", id="agentflow.E001"
+            )
+
+
+def _check_cluster(cluster: Mapping[str, Any]) -> _Messages:
+    if not any(map(cluster.get, _BROKERS)) and all(cluster.get(key) is None for key in _BROKERS_WITH_DEFAULTS):
+        yield checks.Error(
+            "Q_CLUSTER names no broker, so django-q2 would try Redis on localhost.",
+            hint="Add 'orm': 'default' to Q_CLUSTER to queue through the database, or a 'redis' entry.",
+            id="agentflow.E002",
+        )
+    if cluster.get("sync"):
+        yield checks.Warning(
+            "Q_CLUSTER has sync=True, so no worker takes up retries, timers or crashed runs.",
+            hint="Remove 'sync'. To run without workers, call runs.invoke(), or agentflow.testing.drain() in tests.",
+            id="agentflow.W001",
+        )
+    # Any alias counts: a step's own queries would be mixed up just as ours would.
+    for alias, database in connections.settings.items():
+        if database["OPTIONS"].get("pool"):
+            yield checks.Error(
+                f"The database {alias!r} has a connection pool. qcluster's workers would share its connections, "
+                "and one could receive another's results.",
+                hint="Remove OPTIONS['pool'] and set CONN_MAX_AGE. A web server with settings of its own may keep "
+                "the pool and silence this check.",
+                id="agentflow.E003",
+            )
+        elif alias == cluster.get("orm") and database["CONN_MAX_AGE"] == 0:
+            yield checks.Warning(
+                f"The ORM broker's database {alias!r} has CONN_MAX_AGE=0, so every poll opens a new connection.",
+                hint=f"Set CONN_MAX_AGE to 600 and CONN_HEALTH_CHECKS to True in DATABASES[{alias!r}].",
+                id="agentflow.W002",
+            )
+
+
+def _check_database(connection: BaseDatabaseWrapper, *, may_query: bool) -> _Messages:
+    if connection.vendor == "sqlite":
+        yield from _check_sqlite(connection)
+    elif connection.vendor == "postgresql":
+        yield from _check_isolation(connection, may_query=may_query)
+    else:
+        yield checks.Error(
+            f"agentflow's database {connection.alias!r} is {connection.display_name}, which it does not support.",
+            hint="Use PostgreSQL or SQLite.",
+            id="agentflow.E004",
+        )
+    if not connection.settings_dict["AUTOCOMMIT"]:
+        yield checks.Error(
+            f"agentflow's database {connection.alias!r} has AUTOCOMMIT=False, so its steps would never commit.",
+            hint=f"Remove AUTOCOMMIT from DATABASES[{connection.alias!r}].",
+            id="agentflow.E007",
+        )
+
+
+def _check_isolation(connection: BaseDatabaseWrapper, *, may_query: bool) -> _Messages:
+    from django.db.backends.postgresql.psycopg_any import IsolationLevel
+
+    options = connection.settings_dict["OPTIONS"]
+    if options.get("isolation_level", IsolationLevel.READ_COMMITTED) != IsolationLevel.READ_COMMITTED:
+        hint = f"Remove 'isolation_level' from DATABASES[{connection.alias!r}]['OPTIONS']."
+    elif may_query and _default_isolation(connection) != "read committed":
+        hint = "Set default_transaction_isolation to 'read committed' for this database or role."
+    else:
+        return
+    yield checks.Error(
+        f"agentflow's database {connection.alias!r} is not at READ COMMITTED, so renewing a step's lease would "
+        "stop that step from committing.",
+        hint=hint,
+        id="agentflow.E005",
+    )
+
+
+def _default_isolation(connection: BaseDatabaseWrapper) -> str:
+    with connection.cursor() as cursor:
+        cursor.execute("SHOW default_transaction_isolation")
+        return str(cursor.fetchone()[0])
+
+
+def _check_sqlite(connection: BaseDatabaseWrapper) -> _Messages:
+    options = connection.settings_dict["OPTIONS"]
+    place = f"DATABASES[{connection.alias!r}]['OPTIONS']"
+    if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+        yield checks.Error(
+            f"agentflow needs SQLite 3.35 or later, and this Python has {sqlite3.sqlite_version}.",
+            hint="Use a Python built with a newer SQLite, or PostgreSQL.",
+            id="agentflow.E006",
+        )
+    if connection.is_in_memory_db():  # type: ignore[attr-defined]  # only SQLite's wrapper has it
+        return  # No worker can open it, so nothing competes for it.
+    if not _SETS_WAL.search(options.get("init_command", "")):
+        yield checks.Warning(
+            f"The SQLite database {connection.alias!r} does not set WAL mode, so workers and requests will block "
+            "each other.",
+            hint=f"Add 'init_command': 'PRAGMA journal_mode=WAL' to {place}.",
+            id="agentflow.W003",
+        )
+    if (options.get("transaction_mode") or "").upper() not in ("IMMEDIATE", "EXCLUSIVE"):
+        yield checks.Warning(
+            f"The SQLite database {connection.alias!r} defers its write lock, so a transaction that reads and then "
+            "writes can fail at once with 'database is locked' while workers are busy.",
+            hint=f"Add 'transaction_mode': 'IMMEDIATE' and 'timeout': 30 to {place}.",
+            id="agentflow.W004",
+        )
+
+
+def _check_settings(given: object) -> _Messages:
+    if not isinstance(given, Mapping):
+        yield checks.Error(
+            f"AGENTFLOW is a {type(given).__name__}.", hint="Make it a dict, or remove it.", id="agentflow.E009"
+        )
+        return
+    for key, value in given.items():
+        if key not in DEFAULTS:
+            yield checks.Error(
+                f"AGENTFLOW has the unknown key {key!r}.",
+                hint=_suggest(str(key).upper(), DEFAULTS),
+                id="agentflow.E008",
+            )
+        elif not (value is None and DEFAULTS[key] is None) and (hint := _ADVISERS[key](value)):
+            yield checks.Error(f"AGENTFLOW[{key!r}] cannot be {value!r}.", hint=hint, id="agentflow.E009")
+
+
+def _advise_on_count(value: object) -> str | None:
+    return None if type(value) is int and value > 0 else "Give a whole number, 1 or more."
+
+
+def _advise_on_seconds(value: object) -> str | None:
+    is_valid = isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < math.inf
+    return None if is_valid else "Give a number of seconds above 0."
+
+
+def _advise_on_filter(value: object) -> str | None:
+    hint = "Give the dotted path of a function that takes a user and a queryset of runs."
+    try:
+        return None if isinstance(value, str) and callable(import_string(value)) else hint
+    except ImportError as error:
+        return f"{hint} Importing it failed: {error}"
+
+
+def _advise_on_url(value: object) -> str | None:
+    hint = "Give the site's address, such as 'https://example.com'."
+    try:
+        url = urlsplit(value) if isinstance(value, str) and value.split() == [value] else None
+    except ValueError:
+        return hint
+    return None if url and url.scheme in ("http", "https") and url.hostname and not url.query + url.fragment else hint
+
+
+def _advise_on_model(value: object) -> str | None:
+    # Asking pydantic-ai would add seconds of importing to every command.
+    is_model = bool(value.strip()) if isinstance(value, str) else hasattr(value, "request")
+    return None if is_model else "Give a pydantic-ai model, or its 'provider:name' string."
+
+
+# Each returns a hint for a bad value, and None for a good one.
+_ADVISERS: dict[str, Callable[[object], str | None]] = {
+    "CONCURRENCY": _advise_on_count,
+    "LEASE": _advise_on_seconds,
+    "MAX_CRASHES": _advise_on_count,
+    "MAX_STATE_BYTES": _advise_on_count,
+    "MAX_BRANCHES": _advise_on_count,
+    "MAX_DEPTH": _advise_on_count,
+    "VISIBLE_RUNS": _advise_on_filter,
+    "BASE_URL": _advise_on_url,
+    "MODEL": _advise_on_model,
+}
