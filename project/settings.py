@@ -23,6 +23,10 @@ INSTALLED_APPS = [
     "django_q",
     "rest_framework",
     "agentflow",
+    "project.demo",
+    "project.shop",
+    "project.content",
+    "project.payments",
 ]
 
 MIDDLEWARE = [

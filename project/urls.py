@@ -13,3 +13,6 @@ if apps.is_installed("drf_spectacular"):
     from drf_spectacular.views import SpectacularAPIView
 
     urlpatterns += [path("schema/", SpectacularAPIView.as_view(), name="schema")]
+
+if apps.is_installed("project.support"):
+    urlpatterns += [path("support/", include("project.support.urls"))]

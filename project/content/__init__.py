@@ -1,0 +1,1 @@
+"""Demo: articles are researched in parallel, drafted, reviewed and published."""

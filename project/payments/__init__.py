@@ -1,0 +1,1 @@
+"""Demo: supplier invoices are approved and paid once, through an unreliable gateway."""

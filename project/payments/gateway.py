@@ -1,0 +1,21 @@
+"""A pretend payment gateway with the worst habit of real ones: it moves the money, then loses its reply."""
+
+from decimal import Decimal
+
+from django.db.models import F
+
+from project.payments.models import GatewayTransfer
+
+FEE = Decimal("0.25")
+LOST_REPLIES = 1
+
+
+def send(account: str, amount: Decimal, *, idempotency_key: str) -> str:
+    """Moves the money once for each key, and returns the transfer's reference. Every request costs `FEE`."""
+    transfer, _ = GatewayTransfer.objects.get_or_create(
+        idempotency_key=idempotency_key, defaults={"account": account, "amount": amount}
+    )
+    GatewayTransfer.objects.filter(pk=transfer.pk).update(requests=F("requests") + 1)
+    if transfer.requests < LOST_REPLIES:
+        raise TimeoutError("The gateway did not answer.")
+    return str(transfer)

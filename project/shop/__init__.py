@@ -1,0 +1,1 @@
+"""Demo: a shop that reserves stock and asks a manager about large orders."""

@@ -1,0 +1,108 @@
+from datetime import timedelta
+from decimal import Decimal
+
+import pytest
+
+from agentflow import InvalidAnswer, NotAllowed, reviews, runs
+from agentflow.testing import drain
+from project.payments import gateway
+from project.payments.flows import payment
+from project.payments.models import GatewayTransfer, Invoice, Payment
+from tests.support.factories import StaffFactory
+
+pytestmark = pytest.mark.django_db
+
+
+@pytest.fixture
+def managers():
+    return StaffFactory.create_batch(2, groups=["managers"])
+
+
+def ask_to_pay(amount, by=None):
+    invoice = Invoice.objects.create(supplier="Oak", email="oak@example.com", account="A1", amount=Decimal(amount))
+    return runs.invoke(payment, {"invoice": invoice}, by=by)
+
+
+def sit_out_retries(run):
+    for _ in range(6):
+        drain(advance=timedelta(minutes=5))
+    run.refresh_from_db()
+    return run.status
+
+
+def transfers():
+    return list(GatewayTransfer.objects.values_list("account", "amount", "requests"))
+
+
+def test_a_lost_reply_is_retried_and_the_money_moves_once(managers, mailoutbox):
+    run = ask_to_pay("5000")
+    assert run.pending.get().title == "Pay $5,000.00 to Oak?"
+    assert transfers() == []
+
+    Invoice.objects.update(account="changed after the question was asked")
+    reviews.answer(run.pending.get(), by=managers[0])
+    assert sit_out_retries(run) == "completed"
+    assert transfers() == [("A1", 5000, 2)]
+    assert run.spent == 2 * gateway.FEE
+    [mail] = mailoutbox
+    assert mail.to == ["oak@example.com"]
+    assert Payment.objects.get().reference in mail.body
+
+
+@pytest.mark.parametrize(("changes", "paid"), [({}, "5000.01"), ({"amount": Decimal(5000)}, "5000")])
+def test_above_5000_two_people_approve_even_if_one_lowers_the_amount(managers, changes, paid):
+    run = ask_to_pay("5000.01")
+    reviews.answer(run.pending.get(), changes=changes, by=managers[0])
+    assert (sit_out_retries(run), transfers()) == ("waiting", [])
+    reviews.answer(run.pending.get(), by=managers[1])
+    assert sit_out_retries(run) == "completed"
+    assert Payment.objects.get().amount == Decimal(paid)
+
+
+def test_whoever_asked_for_a_payment_cannot_approve_it(managers):
+    with pytest.raises(NotAllowed):
+        reviews.answer(ask_to_pay("10", by=managers[0]).pending.get(), by=managers[0])
+
+
+def test_a_rejected_payment_never_reaches_the_gateway(managers):
+    run = ask_to_pay("10")
+    reviews.answer(run.pending.get(), "reject", by=managers[0])
+    assert (sit_out_retries(run), transfers()) == ("rejected", [])
+
+
+def test_approval_is_refused_for_more_than_the_invoice_or_once_it_is_disputed(managers):
+    question = ask_to_pay("10").pending.get()
+    with pytest.raises(InvalidAnswer, match="not more"):
+        reviews.answer(question, changes={"amount": Decimal(11)}, by=managers[0])
+    Invoice.objects.update(disputed=True)
+    with pytest.raises(InvalidAnswer, match="disputed"):
+        reviews.answer(question, by=managers[0])
+
+
+def test_a_paid_invoice_is_not_paid_again(managers):
+    run = ask_to_pay("10")
+    reviews.answer(run.pending.get(), by=managers[0])
+    sit_out_retries(run)
+    assert "already been paid" in runs.invoke(payment, {"invoice": Invoice.objects.get()}).error
+
+
+def test_after_two_days_the_directors_are_asked(managers):
+    director = StaffFactory(groups=["directors"])
+    run = ask_to_pay("10")
+    drain(advance=timedelta(hours=47))
+    assert not reviews.waiting_for(director).exists()
+    drain(advance=timedelta(hours=2))
+    reviews.answer(reviews.waiting_for(director).get(), by=director)
+    assert sit_out_retries(run) == "completed"
+
+
+def test_a_gateway_that_keeps_failing_stops_at_the_budget_until_a_manager_allows_more(managers, monkeypatch):
+    monkeypatch.setattr(gateway, "LOST_REPLIES", 4)
+    run = ask_to_pay("10")
+    reviews.answer(run.pending.get(), by=managers[0])
+    assert (sit_out_retries(run), run.spent) == ("waiting", 1)
+    assert run.pending.get().title == "Spend more on gateway fees to pay Oak?"
+
+    reviews.answer(run.pending.get(), by=managers[0])
+    assert sit_out_retries(run) == "completed"
+    assert transfers() == [("A1", 10, 5)]
