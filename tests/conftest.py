@@ -14,13 +14,22 @@ from tests.support.cluster import Cluster
 from tests.support.databases import VENDORS, chosen_vendor, given_server_url, postgres_database, sqlite_database
 from tests.support.postgres import PostgresServer, find_programs
 
+# A developer may lack a program. CI may not, or a green run would hide a suite that never ran.
+IN_CI = os.environ.get("CI") == "true"
+
 
 def pytest_addoption(parser):
     parser.addoption("--release", action="store_true", help="also build, install and try the package")
 
 
-def pytest_report_header():
-    return f"database: {chosen_vendor()}"
+def pytest_configure():
+    if chosen_vendor() == "postgres" and not given_server_url() and not find_programs():
+        reason = "Skipping PostgreSQL: DATABASE_URL names no server, and initdb was not found."
+        pytest.exit(reason, returncode=1 if IN_CI else 0)
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.write_line(f"Database: {chosen_vendor()}")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -38,8 +47,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def missing(what):
-    """A developer may lack a program. CI may not, or a green run would hide a suite that never ran."""
-    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{what} was not found")
+    (pytest.fail if IN_CI else pytest.skip)(f"{what} was not found")
 
 
 @pytest.fixture(scope="session")
