@@ -1,0 +1,57 @@
+"""Durable multi-step workflows for Django, with people in the loop."""
+
+from agentflow.errors import (
+    AgentflowError,
+    AlreadyAnswered,
+    BudgetExceeded,
+    Conflict,
+    ConflictingWrites,
+    InvalidAnswer,
+    InvalidGraph,
+    InvalidState,
+    MissingInput,
+    NotAllowed,
+    StepLimitExceeded,
+    StepTimeout,
+    ThreadBusy,
+)
+from agentflow.graph.annotations import Ref, Transient, append
+from agentflow.graph.builder import Graph
+from agentflow.graph.context import Context, Interrupt
+from agentflow.graph.nodes import END, START
+from agentflow.graph.policies import Budget, Recover, Retry, Sleep
+from agentflow.graph.registry import get_graph, register
+from agentflow.graph.review import Answer, Escalate, Review
+
+__all__ = [
+    "END",
+    "START",
+    "AgentflowError",
+    "AlreadyAnswered",
+    "Answer",
+    "Budget",
+    "BudgetExceeded",
+    "Conflict",
+    "ConflictingWrites",
+    "Context",
+    "Escalate",
+    "Graph",
+    "Interrupt",
+    "InvalidAnswer",
+    "InvalidGraph",
+    "InvalidState",
+    "MissingInput",
+    "NotAllowed",
+    "Recover",
+    "Ref",
+    "Retry",
+    "Review",
+    "Sleep",
+    "StepLimitExceeded",
+    "StepTimeout",
+    "ThreadBusy",
+    "Transient",
+    "append",
+    "get_graph",
+    "register",
+]

@@ -1,0 +1,1 @@
+"""Describing graphs and their state. Nothing here makes a query or reads a clock."""

@@ -1,0 +1,229 @@
+"""Turns typed state values into plain JSON and back, key by key."""
+
+import dataclasses
+import json
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import cached_property
+from typing import Annotated, Any, NotRequired, Required, get_args, get_origin, get_type_hints
+
+from django.db.models import Model
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import from_json, to_json
+from typing_extensions import is_typeddict
+
+from agentflow.errors import InvalidState, _Misfit, _suggest
+from agentflow.graph.annotations import Rows, TransientMarker, append
+
+Load = Callable[[type[Model], Collection[Any]], Mapping[Any, Model]]
+"""Fetches rows by primary key. It is passed in, so that this package makes no query of its own."""
+
+RESERVED = ("state", "ctx")
+MAX_NESTING = 150  # pydantic's parser stops at 200, and a stored value sits a few levels down
+_CONFIG = ConfigDict(ser_json_inf_nan="constants", ser_json_bytes="base64", val_json_bytes="base64")
+
+
+class _Lenient(GenerateJsonSchema):
+    """A type with no JSON Schema can still be stored: it is described as any value."""
+
+    def handle_invalid_for_json_schema(self, schema: Any, error_info: str) -> dict[str, Any]:
+        return {}
+
+
+def dumps(plain: Any) -> str:
+    return to_json(plain, inf_nan_mode="constants").decode()
+
+
+def loads(text: str | bytes) -> Any:
+    return from_json(text, allow_inf_nan=True)
+
+
+@dataclass(frozen=True)
+class Key:
+    """One state key. `annotation` is its type without the reducer."""
+
+    name: str
+    annotation: Any
+    reducer: Callable[[Any, Any], Any] | None = None
+    transient: bool = False
+
+    @cached_property
+    def adapter(self) -> TypeAdapter[tuple[Any]]:
+        # TypeAdapter refuses a config for models and dataclasses, but not for a tuple that holds one.
+        return TypeAdapter(tuple[self.annotation], config=_CONFIG)  # type: ignore[name-defined]
+
+    def encode(self, value: Any, load: Load) -> Any:
+        """The plain JSON for a value, which is sure to come back equal."""
+        try:
+            typed = self.adapter.validate_python((value,))
+            text = self.adapter.dump_json(typed, round_trip=True, by_alias=True, warnings=False)
+            rows = Rows()
+            back = self.adapter.validate_json(text, context=rows, by_alias=True)
+        except ValidationError as error:
+            raise self._invalid(_explain(error)) from None
+        except (ValueError, TypeError, RecursionError) as error:
+            raise self._invalid(f"it cannot be stored as JSON ({str(error)[:200]})") from None
+        if not _same(typed, back):
+            raise self._invalid(
+                "it would not come back equal from storage. Declare the exact type of each part, in place of Any"
+            )
+        plain = loads(text)[0]
+        if text.count(b"[") + text.count(b"{") > MAX_NESTING and _deeper_than(MAX_NESTING, plain):
+            raise self._invalid(f"it is nested more than {MAX_NESTING} levels deep")
+        self._fetch(rows, load)
+        return plain
+
+    def decode(self, plain: Any, load: Load | None) -> Any:
+        """A new typed value. Without `load`, each `Ref` is an instance that holds only its key."""
+        text, rows = to_json([plain], inf_nan_mode="constants"), Rows()
+        try:
+            value = self.adapter.validate_json(text, context=rows, by_alias=True)[0]
+        except ValidationError as error:
+            message = f"The stored value of {self.name!r} does not fit its type: {_explain(error)}."
+            raise _Misfit(message, self.name) from None
+        if rows.wanted and load:
+            self._fetch(rows, load)
+            return self.adapter.validate_json(text, context=rows, by_alias=True)[0]
+        return value
+
+    def parse(self, plain: Any) -> Any:
+        """A typed value from JSON that came from outside, ready to be given to a verb."""
+        try:
+            return self.adapter.validate_json(json.dumps([plain]), by_alias=True)[0]
+        except ValidationError as error:
+            raise self._invalid(_explain(error)) from None
+
+    @cached_property
+    def schema(self) -> dict[str, Any]:
+        wrapped = self.adapter.json_schema(schema_generator=_Lenient)
+        return {**wrapped["prefixItems"][0], **({"$defs": wrapped["$defs"]} if "$defs" in wrapped else {})}
+
+    @cached_property
+    def has_refs(self) -> bool:
+        return '"x-model"' in json.dumps(self.schema, default=str)
+
+    def _fetch(self, rows: Rows, load: Load) -> None:
+        rows.found = {model: load(model, pks) for model, pks in rows.wanted.items()}
+        for model, pks in rows.wanted.items():
+            if missing := pks - rows.found[model].keys():
+                raise self._invalid(f"{model._meta.label} {missing.pop()} does not exist")
+
+    def _invalid(self, why: str) -> InvalidState:
+        return InvalidState(f"Invalid value for {self.name!r}: {why}.", self.name)
+
+
+class Codec:
+    """The keys of one state type. `faults` lists what is wrong with the type itself."""
+
+    def __init__(self, state: Any) -> None:
+        self.keys: dict[str, Key] = {}
+        self.faults: list[str] = []
+        if not is_typeddict(state):
+            self.faults.append(f"The state must be a TypedDict class, not {state!r}.")
+            return
+        try:
+            hints = get_type_hints(state, include_extras=True)
+        except NameError as error:
+            self.faults.append(f"The state's annotations cannot be resolved: {error}. Import it at module level.")
+            return
+        for name, hint in hints.items():
+            self.keys[name] = key = _read_annotation(name, hint)
+            self.faults += _faults(key)
+
+    def key(self, name: Any) -> Key:
+        if name not in self.keys:
+            raise InvalidState(f"Unknown state key {name!r:.100}. {_suggest(name, self.stored)}", str(name))
+        return self.keys[name]
+
+    @cached_property
+    def stored(self) -> dict[str, Key]:
+        return {name: key for name, key in self.keys.items() if not key.transient}
+
+    def schema(self, names: Iterable[str]) -> dict[str, Any]:
+        """The JSON Schema of an object with these keys."""
+        keys = [self.stored[name] for name in names if name in self.stored]
+        wrapped, definitions = TypeAdapter.json_schemas(
+            [(key.name, "validation", key.adapter) for key in keys], schema_generator=_Lenient
+        )
+        properties = {key.name: wrapped[key.name, "validation"]["prefixItems"][0] for key in keys}
+        return {"type": "object", "properties": properties, "additionalProperties": False, **definitions}
+
+    def typed(self, values: Mapping[str, Any], load: Load) -> dict[str, Any]:
+        """For reading history: what no longer decodes, such as a deleted row, stays plain JSON."""
+        result = {}
+        for name, plain in values.items():
+            try:
+                result[name] = self.key(name).decode(plain, load)
+            except InvalidState:
+                result[name] = loads(dumps(plain))
+        return result
+
+
+def _read_annotation(name: str, hint: Any) -> Key:
+    extras: list[Any] = []
+    while (origin := get_origin(hint)) in (Annotated, Required, NotRequired):
+        hint, *more = get_args(hint)
+        extras = more + extras if origin is Annotated else extras
+    reducers = [extra for extra in extras if callable(extra) and not isinstance(extra, type)]
+    rest = [extra for extra in extras if extra not in reducers]
+    return Key(
+        name,
+        Annotated[hint, *rest] if rest else hint,
+        reducer=reducers[-1] if reducers else None,
+        transient=any(isinstance(extra, TransientMarker) for extra in extras),
+    )
+
+
+def _faults(key: Key) -> list[str]:
+    where = f"State key {key.name!r}"
+    if key.name in RESERVED:
+        return [f"{where} has a reserved name. Rename it."]
+    if key.transient:
+        return [f"{where} is Transient, so it cannot have a reducer."] if key.reducer else []
+    try:
+        is_list = key.schema.get("type") == "array"
+    except Exception as error:  # pydantic raises several unrelated classes for a type that it cannot handle
+        if "typing_extensions.TypedDict" in str(error):
+            return [f"{where} holds a TypedDict from typing. On Python 3.11, import TypedDict from typing_extensions."]
+        cause = str(error).splitlines()[0].partition(". Set ")[0]
+        return [f"{where} cannot be stored: {cause}. Use Ref[...] for a model, or Transient[...] for a live object."]
+    return [f"{where} uses append, so its type must be a list."] if key.reducer is append and not is_list else []
+
+
+def _explain(error: ValidationError) -> str:
+    """Says where and why, but never the value itself, which may be private."""
+    reasons = []
+    for found in error.errors(include_input=False, include_url=False)[:3]:
+        where = ".".join(str(part)[:50] for part in found["loc"][1:])
+        why = found["msg"].removeprefix("Value error, ").rstrip(".")
+        reasons.append(f"{where}: {why}" if where else why)
+    return "; ".join(reasons)
+
+
+def _same(a: Any, b: Any) -> bool:
+    """Equality, under which NaN equals NaN."""
+    if a == b:
+        return True
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, float | Decimal):
+        return bool(a != a and b != b)
+    if isinstance(a, Mapping):
+        return a.keys() == b.keys() and all(_same(a[name], b[name]) for name in a)
+    if isinstance(a, list | tuple | deque):
+        return len(a) == len(b) and all(map(_same, a, b))
+    if isinstance(a, BaseModel):
+        return _same(dict(a), dict(b))
+    return dataclasses.is_dataclass(a) and all(
+        _same(getattr(a, field.name), getattr(b, field.name)) for field in dataclasses.fields(a)
+    )
+
+
+def _deeper_than(limit: int, plain: Any) -> bool:
+    if not isinstance(plain, list | dict):
+        return False
+    parts = plain.values() if isinstance(plain, dict) else plain
+    return limit == 0 or any(_deeper_than(limit - 1, part) for part in parts)

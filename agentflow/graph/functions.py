@@ -1,0 +1,69 @@
+"""Functions of state: they take their arguments by name from the state."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Any
+
+from agentflow.errors import MissingInput
+from agentflow.graph.codec import RESERVED
+
+Function = Callable[..., Any]
+_PLACEHOLDER = re.compile(r"\{\{|\}\}|\{(\w+)(?::([^{}]*))?\}")
+
+
+@lru_cache(maxsize=4096)
+def _cached_parameters(function: Function) -> dict[str, bool]:
+    return {
+        name: parameter.default is parameter.empty
+        for name, parameter in inspect.signature(function).parameters.items()
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    }
+
+
+def parameters(function: Function) -> dict[str, bool]:
+    """Each parameter's name, and whether it is required."""
+    read = _cached_parameters if type(function).__hash__ is not None else _cached_parameters.__wrapped__
+    return read(function)
+
+
+def arguments(function: Function, state: Mapping[str, Any], ctx: object = None) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, required in parameters(function).items():
+        if name in RESERVED:
+            found[name] = state if name == "state" else ctx
+        elif name in state:
+            found[name] = state[name]
+        elif required:
+            raise MissingInput(name)
+    return found
+
+
+def evaluate(option: Any, state: Mapping[str, Any]) -> Any:
+    """The value of an option that is either a constant or a function of state."""
+    return option(**arguments(option, state)) if callable(option) else option
+
+
+def render(text: Any, state: Mapping[str, Any]) -> str:
+    """Fills in `{key}` placeholders. They cannot reach attributes, and a value's own braces stay as they are."""
+    if callable(text):
+        return str(evaluate(text, state))
+
+    def fill(found: re.Match[str]) -> str:
+        if found[1] is None:
+            return found[0][0]
+        if found[1] not in state:
+            return "…"
+        return format(state[found[1]], found[2] or "")
+
+    return _PLACEHOLDER.sub(fill, str(text))
+
+
+def placeholders(text: Any) -> list[str]:
+    """The names between braces, also those that are not plain keys."""
+    return [name.partition(":")[0] for name in re.findall(r"\{\{|\}\}|\{([^{}]*)\}", str(text)) if name]
+
+
+def is_async(function: Function) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)

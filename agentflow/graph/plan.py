@@ -1,0 +1,137 @@
+"""A graph as the engine sees it, and the pure decision of what runs next."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from agentflow.errors import InvalidGraph, InvalidState, MissingInput, _Misfit, _suggest
+from agentflow.graph import review as reviews
+from agentflow.graph.codec import Codec, Load
+from agentflow.graph.functions import Function, evaluate, parameters
+from agentflow.graph.nodes import END, START, Exit, Node, name_of
+from agentflow.graph.policies import Budget, Duration, Retry
+from agentflow.graph.state import State, View
+
+
+@dataclass(kw_only=True, eq=False)
+class Plan:
+    name: str
+    state: Any
+    inputs: Sequence[str] | None
+    version: int
+    upgrade: Callable[[int, dict[str, Any]], dict[str, Any]] | None
+    retry: Retry | None
+    timeout: Duration
+    on_error: Function | None
+    budget: Budget | None
+    max_steps: int
+    release: bool
+    release_on_error: bool
+    hooks: tuple[Function, ...]
+    clone_state: bool
+    nodes: dict[str, Node] = field(default_factory=dict)
+    exits: dict[str, Exit] = field(default_factory=dict)
+    faults: list[str] = field(default_factory=list)
+    frozen: bool = False
+    digest: str = ""
+    """Set by `register`: a hash of the structure and the state's types, subgraphs included."""
+
+    @cached_property
+    def codec(self) -> Codec:
+        return Codec(self.state)
+
+    def view(self, state: State, load: Load) -> View:
+        return View(self.codec, state, load, clone=self.clone_state)
+
+    def name_of(self, target: Any) -> str:
+        """The name of a node that is given by name or by its function."""
+        if not isinstance(target, str):
+            names = [node.name for node in self.nodes.values() if node.action == target]
+            if len(names) == 1:
+                return names[0]
+        return name_of(target)
+
+    def routes(self, review: reviews.Review) -> dict[str, str]:
+        return {decision: self.name_of(target) for decision, target in (review.routes or {}).items()}
+
+    def current_name(self, stored: str) -> str:
+        """What a stored node name is called today."""
+        if stored in self.nodes or stored in (START, END):
+            return stored
+        for node in self.nodes.values():
+            if stored in node.aliases:
+                return node.name
+        raise _Misfit(f"Graph {self.name!r} has no node {stored!r}. Restore it, or list it in another's aliases.")
+
+    def node(self, stored: str) -> Node:
+        return self.nodes[self.current_name(stored)]
+
+    def split(self, stored: str) -> Exit:
+        way = self.exits.get(self.current_name(stored))
+        if way is None or not way.splits:
+            raise _Misfit(f"Graph {self.name!r} no longer splits into branches after {stored!r}.")
+        return way
+
+    def subgraph(self, scope: str) -> "Plan":
+        """The graph at a path of subgraph nodes, such as "research/fetch"."""
+        plan = self
+        for name in scope.split("/") if scope else ():
+            node = plan.node(name)
+            if node.kind != "subgraph":
+                raise _Misfit(f"Node {name!r} of graph {plan.name!r} is no longer a subgraph.")
+            plan = node.action
+        return plan
+
+    def takes(self, node: Node) -> Mapping[str, Any]:
+        """What a subgraph gets, as {its key: our key or a function of our state}."""
+        if node.takes is not None:
+            return node.takes
+        return {name: name for name in node.action.codec.keys if name in self.codec.keys}
+
+    def gives(self, node: Node) -> Mapping[str, str]:
+        """What a subgraph returns, as {its key: our key}."""
+        if node.gives is not None:
+            return node.gives
+        return {name: name for name in node.action.codec.stored if name in self.codec.stored}
+
+    def keys_named(self, node: Node) -> list[str]:
+        """The stored keys that a step names, or that a subgraph takes."""
+        names: list[str] = []
+        if node.kind == "step":
+            names += parameters(node.action)
+        elif node.kind == "subgraph":
+            for source in self.takes(node).values():
+                names += parameters(source) if callable(source) else [source]
+        return [name for name in dict.fromkeys(names) if name in self.codec.stored]
+
+    def stored_keys(self, names: Any) -> list[str]:
+        """The stored keys among some parameters' names, where "state" stands for all of them."""
+        return [name for name in self.codec.stored if name in names or "state" in names]
+
+    def successors(self, source: str, state: State, load: Load) -> list[str]:
+        """What runs after `source`: one node, or the first of each branch. A split with no branch gives its join."""
+        way = self.exits[source]
+        if way.kind == "map":
+            if way.over not in self.view(state, load):
+                raise MissingInput(way.over)
+            items = state.values.get(way.over, [])
+            if not isinstance(items, list):
+                raise InvalidState(f"The map after {source!r} needs a list in {way.over!r}.", way.over)
+            return list(way.targets.values()) if items else [way.join]
+        if way.choose is None:
+            return list(way.targets.values())
+        chosen = evaluate(way.choose, self.view(state, load))
+        if way.kind == "route":
+            return [self._chosen(way, chosen)]
+        taken = {
+            self._chosen(way, one) for one in ([chosen] if isinstance(chosen, str) or callable(chosen) else chosen)
+        }
+        return [name for name in way.targets.values() if name in taken] or [way.join]
+
+    def _chosen(self, way: Exit, chosen: Any) -> str:
+        for label, target in way.targets.items():
+            if label == chosen or (callable(chosen) and target == self.name_of(chosen)):
+                return target
+        hint = _suggest(chosen, map(str, way.targets))
+        raise InvalidGraph(f"The {way.kind} after {way.source!r} chose {chosen!r:.100}, which is no target. {hint}")

@@ -1,0 +1,244 @@
+"""Finds everything that is wrong with a graph, before any run depends on it."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from django.forms import BaseForm
+
+from agentflow.errors import InvalidGraph, _suggest
+from agentflow.graph import review as reviews
+from agentflow.graph.functions import is_async, parameters, placeholders
+from agentflow.graph.nodes import END, START, Exit, Node
+from agentflow.graph.plan import Plan
+from agentflow.graph.policies import Budget, Retry, amount, count, seconds
+
+Faults = Iterator[str]
+_NAME = re.compile(r"[^/\x00-\x1f\ud800-\udfff]{1,100}")
+_STEP_OPTIONS = {"retry": None, "timeout": None, "on_error": None, "optional": False, "atomic": True, "cost": None}
+
+
+def faults(plan: Plan, within: tuple[Plan, ...] = ()) -> list[str]:
+    if plan in within:
+        return [f"Graph {plan.name!r} contains itself. Use a cycle of edges instead."]
+    if plan.frozen:
+        return []
+    found = [*plan.faults, *plan.codec.faults, *_options(plan)]
+    for node in plan.nodes.values():
+        found += (f"Node {node.name!r}: {fault}" for fault in _node(plan, node))
+        if node.kind == "subgraph":
+            found += (f"In subgraph {node.name!r}: {fault}" for fault in faults(node.action, (*within, plan)))
+    for way in plan.exits.values():
+        found += (f"The {way.kind} from {_shown(way.source)}: {fault}" for fault in _exit(plan, way))
+    return list(dict.fromkeys([*found, *_reachability(plan)]))
+
+
+def _options(plan: Plan) -> Faults:
+    yield from name_faults(plan.name)
+    yield from _checked(count, plan.version, "version")
+    yield from _checked(count, plan.max_steps, "max_steps")
+    yield from _failure_options(plan)
+    yield from _keys(plan, plan.inputs or (), "inputs", stored=False)
+    yield from ("A hook must be a sync function." for hook in plan.hooks if not callable(hook) or is_async(hook))
+    if plan.budget is not None and not isinstance(plan.budget, Budget):
+        yield "budget takes a Budget(...)."
+    elif plan.budget and plan.budget.ask:
+        yield from (f"The budget's review: {fault}" for fault in budget_review_faults(plan, plan.budget.ask))
+    names = [*plan.nodes, *(alias for node in plan.nodes.values() for alias in node.aliases)]
+    yield from (f"The name {name!r} is used twice, as a node or an alias." for name in names if names.count(name) > 1)
+
+
+def _failure_options(owner: Plan | Node) -> Faults:
+    if owner.timeout is not None or isinstance(owner, Plan):
+        yield from _checked(seconds, owner.timeout, "timeout")
+    if owner.retry is not None and not isinstance(owner.retry, Retry):
+        yield "retry takes a Retry(...)."
+    if owner.on_error is not None and (not callable(owner.on_error) or is_async(owner.on_error)):
+        yield "on_error takes a sync function."
+
+
+def _node(plan: Plan, node: Node) -> Faults:
+    yield from name_faults(node.name)
+    if node.name not in plan.exits:
+        yield "it is a dead end. Give it an edge, to END if it is the last."
+    if node.kind == "step":
+        yield from _function(plan, node.action, "its function", is_step=True)
+        yield from _failure_options(node)
+        if callable(node.cost):
+            yield from _function(plan, node.cost, "cost")
+        elif node.cost is not None:
+            yield from _checked(amount, node.cost, "cost")
+    else:
+        given = [
+            option for option, default in {**_STEP_OPTIONS, "queue": ""}.items() if getattr(node, option) != default
+        ]
+        yield from (f"{option} applies only to a function, not to a {node.kind}." for option in given)
+    if node.kind == "sleep" and callable(node.action.duration):
+        yield from _function(plan, node.action.duration, "the duration")
+    if node.kind == "subgraph":
+        yield from _subgraph(plan, node)
+    elif node.takes is not None or node.gives is not None:
+        yield "takes and gives apply only to a subgraph."
+    if node.approval is not None and (node.kind == "review" or not isinstance(node.approval, reviews.Review)):
+        yield "approval takes a Review(...), on a node that is not itself one."
+    elif node.review:
+        yield from review_faults(plan, node.review)
+
+
+def _subgraph(plan: Plan, node: Node) -> Faults:
+    child, takes, gives = node.action, plan.takes(node), plan.gives(node)
+    yield from _keys(child, takes, "takes", stored=False)
+    yield from _keys(child, gives, "gives")
+    yield from _keys(plan, [source for source in takes.values() if not callable(source)], "takes", stored=False)
+    yield from _keys(plan, gives.values(), "gives")
+    for source in filter(callable, takes.values()):
+        yield from _function(plan, source, "takes")
+    for inner, outer in [*takes.items(), *gives.items()]:
+        theirs, ours = child.codec.keys.get(inner), plan.codec.keys.get(outer)
+        if theirs and ours and theirs.transient != ours.transient:
+            yield f"{inner!r} and {outer!r} must both be Transient, or neither."
+        if theirs and ours and inner == outer and theirs.reducer != ours.reducer:
+            yield f"the shared key {inner!r} needs the same reducer in both graphs."
+
+
+def review_faults(plan: Plan, review: reviews.Review) -> Faults:
+    yield from _keys(plan, review.show, "show")
+    yield from _keys(plan, review.edit, "edit")
+    yield from _keys(plan, [review.into] if review.into else [], "into")
+    for text in reviews.texts(review):
+        if not callable(text):
+            yield from _keys(plan, placeholders(text), "a placeholder")
+    for function in reviews.functions(review):
+        yield from _function(plan, function, "a function of the review")
+    for option in ("when", "check"):
+        if getattr(review, option) is not None and not callable(getattr(review, option)):
+            yield f"{option} takes a function of state."
+    if reviews.APPROVE in (review.routes or {}):
+        yield 'routes cannot hold "approve", which always takes the node\'s own way out.'
+    yield from _targets(plan, plan.routes(review).values())
+    decisions, escalations = reviews.decisions(review), list(reviews.escalations(review))
+    last = escalations[-1].then if escalations else review.on_deadline
+    for decision in [last, *(() if callable(review.labels) else review.labels or ())]:
+        if decision not in decisions:
+            yield f"{decision!r} is not one of the review's decisions. {_suggest(decision, decisions)}"
+    for decision in decisions:
+        yield from name_faults(decision)
+    if escalations and review.deadline is None:
+        yield "Escalate needs the review to have a deadline."
+    if review.form is not None:
+        if not (isinstance(review.form, type) and issubclass(review.form, BaseForm)):
+            yield "form takes a Django Form class."
+        elif set(getattr(review.form, "base_fields", ())) != set(review.edit):
+            yield "the form's fields must be exactly the keys in edit."
+
+
+def budget_review_faults(plan: Plan, review: reviews.Review) -> Faults:
+    yield from review_faults(plan, review)
+    for option in ("edit", "form", "routes", "into", "when", "check"):
+        if getattr(review, option):
+            yield f"{option} does not apply to a budget's review, which can only be approved or rejected."
+
+
+def _exit(plan: Plan, way: Exit) -> Faults:
+    if way.source != START and way.source not in plan.nodes:
+        yield f"there is no such node. {_suggest(way.source, plan.nodes)}"
+    if not way.targets:
+        yield "it has no targets."
+    yield from _targets(plan, [*way.targets.values(), *([way.join] if way.splits else [])])
+    if way.choose is not None or way.kind == "route":
+        yield from _function(plan, way.choose, "choose")
+    if way.kind == "map":
+        yield from _map(plan, way)
+    for first in way.targets.values() if way.splits else ():
+        reached = reachable(plan, first, stop=way.join)
+        if first == way.join:
+            yield f"the branch {_shown(first)} is also the join."
+        elif END in reached or way.source in reached:
+            yield f"the branch {first!r} can leave without passing its join, {_shown(way.join)}."
+
+
+def _map(plan: Plan, way: Exit) -> Faults:
+    yield from _keys(plan, [way.over], "over")
+    yield from _keys(plan, [way.item], "item")
+    if way.limit is not None:
+        yield from _checked(count, way.limit, "limit")
+    if (item := plan.codec.stored.get(way.item)) and item.reducer:
+        yield f"the item key {way.item!r} cannot have a reducer."
+    over = plan.codec.stored.get(way.over)
+    if over and not plan.codec.faults and over.schema.get("type", "array") != "array":
+        yield f"over names {way.over!r}, which is not a list."
+
+
+def reachable(plan: Plan, first: str, *, stop: str = "") -> set[str]:
+    """The nodes that can follow `first`, itself included, without passing `stop`."""
+    seen: set[str] = set()
+    ahead = [first]
+    while ahead:
+        name = ahead.pop()
+        if name in seen or name == stop:
+            continue
+        seen.add(name)
+        if way := plan.exits.get(name):
+            ahead += [*way.targets.values(), *([way.join] if way.splits else [])]
+        if (node := plan.nodes.get(name)) and isinstance(node.review, reviews.Review):
+            ahead += plan.routes(node.review).values()
+    return seen
+
+
+def _reachability(plan: Plan) -> Faults:
+    if START not in plan.exits:
+        yield "Nothing follows START. Add graph.edge(START, first_step)."
+        return
+    reached = reachable(plan, START)
+    yield from (f"Node {name!r} is unreachable from START." for name in plan.nodes if name not in reached)
+
+
+def _targets(plan: Plan, names: Iterable[str]) -> Faults:
+    for name in names:
+        if name != END and name not in plan.nodes:
+            yield f"it leads to the unknown node {name!r}. {_suggest(name, plan.nodes)}"
+
+
+def _keys(plan: Plan, names: Iterable[str], option: str, *, stored: bool = True) -> Faults:
+    if isinstance(names, str):
+        yield f"{option} takes a list of keys: write [{names!r}]."
+        return
+    for name in names:
+        if name not in plan.codec.keys:
+            yield f"{option} names the unknown state key {name!r}. {_suggest(name, plan.codec.keys)}"
+        elif stored and name not in plan.codec.stored:
+            yield f"{option} names {name!r}, which is Transient."
+
+
+def _function(plan: Plan, function: Any, what: str, *, is_step: bool = False) -> Faults:
+    if not callable(function):
+        yield f"{what} must be callable, not {type(function).__name__}."
+        return
+    if is_async(function) and not is_step:
+        yield f"{what} cannot be async."
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        yield f"{what} cannot be a generator. Return the update, and use ctx.emit for progress."
+    if any(one.kind is one.POSITIONAL_ONLY for one in inspect.signature(function).parameters.values()):
+        yield f"{what} gets its arguments by name, so none can be positional-only."
+    for name, required in parameters(function).items():
+        if name == "ctx" and not is_step:
+            yield f"{what} cannot take ctx, which only steps get."
+        elif required and name not in ("state", "ctx") and name not in plan.codec.keys:
+            yield f"{what} takes {name!r}, which is no state key. {_suggest(name, plan.codec.keys)}"
+
+
+def name_faults(name: Any) -> Faults:
+    if not isinstance(name, str) or not _NAME.fullmatch(name) or name in (START, END, "*"):
+        yield f"{name!r} is not a usable name. Use 1 to 100 characters, with no slash."
+
+
+def _checked(check: Callable[[Any, str], object], value: Any, what: str) -> Faults:
+    try:
+        check(value, what)
+    except InvalidGraph as error:
+        yield str(error)
+
+
+def _shown(name: str) -> str:
+    return {START: "START", END: "END"}.get(name, repr(name))
