@@ -1,0 +1,73 @@
+from typing import Any, ClassVar
+
+from django.db import models
+from django.db.models import Q
+from django.utils.translation import gettext_lazy as _
+
+from agentflow.graph.codec import loads
+from agentflow.graph.terms import Terms
+from agentflow.models.base import LINK, Primary, new_id, typed
+
+
+class PendingResponse(models.Model):
+    """A question that a run waits on. The first answer to settle it wins."""
+
+    class Kind(models.TextChoices):
+        REVIEW = "review", _("Review")
+        INTERRUPT = "interrupt", _("Pause")
+        BUDGET = "budget", _("Budget")
+
+    class Status(models.TextChoices):
+        OPEN = "open", _("Open")
+        ANSWERED = "answered", _("Answered")
+        EXPIRED = "expired", _("Expired")
+        WITHDRAWN = "withdrawn", _("Withdrawn")
+
+    id = models.UUIDField(primary_key=True, default=new_id, editable=False)
+    run = models.ForeignKey("agentflow.Run", related_name="responses", **LINK)
+    key = models.CharField(_("key"), max_length=100)
+    path = models.TextField()
+    kind = models.CharField(_("kind"), max_length=10, choices=Kind)
+    status = models.CharField(_("status"), max_length=10, choices=Status, default="open")
+    title = models.TextField(_("title"))
+    due_at = models.DateTimeField(_("deadline"), null=True)
+
+    # All the fields below are the engine's own, and may change in any release.
+    root = models.ForeignKey("agentflow.Run", related_name="+", **LINK)
+    description = models.TextField(_("description"), default="")
+    created_at = models.DateTimeField(_("asked"))
+    closed_at = models.DateTimeField(_("closed"), null=True)
+    outcome = models.CharField(_("decision"), max_length=100, default="")
+    replaces = models.ForeignKey("self", null=True, related_name="+", db_index=False, **LINK)  # changed under a quorum
+    audience = models.CharField(max_length=12)  # "permission", "assigned" or "application"
+    allow_starter = models.BooleanField(default=True)
+    shown = models.TextField(default="{}")
+    terms = models.TextField(default="{}")
+
+    objects: ClassVar[Primary["PendingResponse"]] = Primary()
+
+    class Meta:
+        verbose_name = _("response")
+        verbose_name_plural = _("responses")
+        base_manager_name = "objects"
+        default_permissions = ("change", "view")
+        permissions = (("answer_pendingresponse", "Can answer unassigned reviews"),)
+        indexes = (models.Index(name="agentflow_response_status", fields=["status", "created_at"]),)
+        constraints = (
+            models.UniqueConstraint(name="agentflow_response_one_open", fields=["run"], condition=Q(status="open")),
+        )
+
+    def __str__(self) -> str:
+        return self.title
+
+    @property
+    def values(self) -> dict[str, Any]:
+        """What the reviewer is shown, as it was when the question was asked."""
+        return typed(self.run, self._plain_values())
+
+    def _plain_values(self) -> dict[str, Any]:
+        return dict(loads(self.shown))
+
+    @property
+    def _terms(self) -> Terms:
+        return Terms.loads(self.terms)

@@ -1,0 +1,171 @@
+from decimal import Decimal
+from typing import TYPE_CHECKING, Any, ClassVar
+from uuid import UUID
+
+from django.conf import settings
+from django.db import models
+from django.db.models import Q
+from django.utils.translation import gettext_lazy as _
+
+from agentflow.graph.nodes import END
+from agentflow.models.base import LINK, Primary, new_id
+from agentflow.models.pending import PendingResponse
+
+if TYPE_CHECKING:
+    from agentflow.models.checkpoint import Checkpoint
+
+MOVING = ("queued", "running")
+ENDED = ("completed", "rejected", "cancelled")
+UNFINISHED = ("queued", "running", "waiting", "blocked", "failed")
+
+# Phases: what a run does next about its `node`.
+BEGIN = "begin"  # write the input checkpoint, when its turn on the thread comes
+ENTER = "enter"  # visit the node
+LEAVE = "leave"  # choose the way out of it
+SPLIT = "split"  # start the branches that follow it
+JOIN = "join"  # merge those branches
+RETURN = "return"  # merge the subgraph that it is
+
+
+class Run(models.Model):
+    """One strictly sequential walk through a graph. A branch, a map item and a subgraph are each a child run."""
+
+    class Status(models.TextChoices):
+        QUEUED = "queued", _("Queued")
+        RUNNING = "running", _("Running")
+        WAITING = "waiting", _("Waiting")
+        BLOCKED = "blocked", _("Blocked")
+        FAILED = "failed", _("Failed")
+        COMPLETED = "completed", _("Completed")
+        REJECTED = "rejected", _("Rejected")
+        CANCELLED = "cancelled", _("Cancelled")
+
+    id = models.UUIDField(primary_key=True, default=new_id, editable=False)
+    graph = models.CharField(_("workflow"), max_length=100)
+    thread = models.CharField(_("thread"), max_length=200)
+    fork_label = models.CharField(_("fork"), max_length=10, default="a")
+    status = models.CharField(_("status"), max_length=10, choices=Status, default="queued")
+    reason = models.TextField(_("reason"), default="")
+    error = models.TextField(_("error"), default="")
+    head = models.ForeignKey("agentflow.Checkpoint", null=True, related_name="+", db_index=False, **LINK)
+    parent = models.ForeignKey("self", null=True, related_name="children", db_index=False, **LINK)
+    spent = models.DecimalField(_("spent"), max_digits=25, decimal_places=10, default=Decimal(0))
+    started_by = models.ForeignKey(
+        settings.AUTH_USER_MODEL, models.SET_NULL, null=True, related_name="+", verbose_name=_("started by")
+    )
+
+    # All the fields below are the engine's own, and may change in any release.
+    created_at = models.DateTimeField(_("started"))
+    ended_at = models.DateTimeField(_("ended"), null=True)
+    traceback = models.TextField(default="")
+    released = models.BooleanField(default=False)
+    budget = models.DecimalField(_("budget"), max_digits=25, decimal_places=10, null=True)
+    options = models.TextField(default="{}")  # JSON, inherited by children and forks
+    start_key = models.CharField(max_length=64, null=True)  # noqa: DJ001  a hash of the idempotency key and its owner
+    ancestor = models.ForeignKey("self", null=True, related_name="+", db_index=False, **LINK)  # forked or remembered
+    seq = models.BigIntegerField(default=0)  # the tree's last event
+
+    # The code that it last ran under. `graph` always names the top-level graph, and `scope` the subgraph within it.
+    scope = models.TextField(default="")
+    version = models.IntegerField(default=1)
+    structure = models.ForeignKey("agentflow.Structure", related_name="+", db_index=False, **LINK)
+
+    # Its place in the tree. A top-level run is its own root.
+    root = models.ForeignKey("self", related_name="tree", **LINK)
+    role = models.CharField(max_length=10, default="")  # "parallel", "map" or "subgraph"
+    split = models.CharField(max_length=100, default="")  # the parent's node that started it
+    origin = models.ForeignKey("agentflow.Checkpoint", null=True, related_name="+", db_index=False, **LINK)
+    batch = models.IntegerField(default=0)  # the parent's visit that started it
+    position = models.IntegerField(default=0)
+    depth = models.IntegerField(default=0)
+    width = models.IntegerField(null=True)  # the limit of the map that it belongs to
+    held_by = models.ForeignKey("self", null=True, related_name="+", db_index=False, **LINK)  # whose limit it waits on
+    moving = models.IntegerField(default=0)  # its children that can move
+
+    # The present visit.
+    phase = models.CharField(max_length=10, default=BEGIN)
+    node = models.CharField(max_length=100, default="")
+    visit = models.IntegerField(default=0)
+    steps = models.IntegerField(default=0)
+    attempt = models.IntegerField(default=0)  # attempts that have failed or crashed
+    crashes = models.IntegerField(default=0)
+    memo = models.TextField(default="{}")  # JSON that outlives the visit's attempts
+    pausing = models.BooleanField(default=False)
+
+    # The row is the queue. `due` is a Unix time, so it is the same under any time zone setting.
+    due = models.FloatField(null=True)  # when to claim it, or when its lease, sleep or deadline ends
+    queue = models.CharField(max_length=100, default="")
+    leased = models.BooleanField(default=False)
+    token = models.IntegerField(default=0)  # raised by each claim and each takeover, to fence out the last owner
+
+    objects: ClassVar[Primary["Run"]] = Primary()
+
+    class Meta:
+        verbose_name = _("run")
+        verbose_name_plural = _("runs")
+        base_manager_name = "objects"
+        default_permissions = ("add", "change", "view")
+        permissions = (("fork_run", "Can edit and fork run"),)
+        indexes = (
+            models.Index(name="agentflow_run_due", fields=["queue", "due"], condition=Q(due__isnull=False)),
+            models.Index(name="agentflow_run_status", fields=["status", "graph"]),
+            models.Index(
+                name="agentflow_run_thread",
+                fields=["thread", "graph", "released", "status"],
+                condition=Q(parent__isnull=True),
+            ),
+            models.Index(name="agentflow_run_newest", fields=["created_at"], condition=Q(parent__isnull=True)),
+            models.Index(name="agentflow_run_children", fields=["parent", "status"], condition=Q(parent__isnull=False)),
+            models.Index(name="agentflow_run_held", fields=["held_by", "position"], condition=Q(held_by__isnull=False)),
+            models.Index(name="agentflow_run_ancestor", fields=["ancestor"], condition=Q(ancestor__isnull=False)),
+        )
+        constraints = (
+            models.UniqueConstraint(
+                name="agentflow_run_start_key", fields=["start_key"], condition=Q(start_key__isnull=False)
+            ),
+        )
+
+    def __str__(self) -> str:
+        return f"{self.graph} {self.thread} ({self.fork_label})"
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """The state at the head."""
+        return self.head.state if self.head else {}
+
+    @property
+    def next(self) -> list[str]:
+        """The names of the nodes to run next."""
+        if self.status in ENDED or self.head is None:
+            return []
+        if self.phase in (JOIN, RETURN):
+            ahead = Run.objects.filter(pk__in=self._family(), status__in=UNFINISHED, phase=ENTER).exclude(node=END)
+            if names := list(dict.fromkeys(ahead.order_by("position", "id").values_list("node", flat=True))):
+                return names
+        if self.phase in (ENTER, RETURN):
+            return [] if self.node == END else [self.node]
+        return self.head.next
+
+    @property
+    def pending(self) -> models.QuerySet[PendingResponse]:
+        """The open responses, children's included."""
+        found = PendingResponse.objects.filter(root_id=self.root_id, status="open").order_by("created_at", "id")
+        return found.filter(run__in=self._family()) if self.parent_id else found
+
+    def history(self) -> list["Checkpoint"]:
+        """The checkpoints that lead to the head, oldest first, through fork points."""
+        return self.head._history() if self.head else []
+
+    def _family(self) -> Any:
+        """The ids of this run and its descendants, for an `in` filter."""
+        tree = Run.objects.filter(root_id=self.root_id)
+        if self.parent_id is None:
+            return tree.values("pk")
+        family: set[UUID] = {self.pk}
+        for pk, parent in tree.filter(depth__gt=self.depth).order_by("depth").values_list("pk", "parent"):
+            if parent in family:
+                family.add(pk)
+        return family
+
+    def _path(self, node: str) -> str:
+        return "/".join(filter(None, (self.scope, node)))
