@@ -1,0 +1,1 @@
+"""Moves runs. Every transaction lives here, and none of it is public."""

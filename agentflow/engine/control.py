@@ -1,0 +1,106 @@
+"""Pauses, resumes, retries, cancels and releases runs. The caller holds the tree's lock."""
+
+from decimal import Decimal
+from typing import Any
+
+from django.db.models import QuerySet
+
+from agentflow.engine import checkpoints, fit, guards, questions, status, threads
+from agentflow.engine.travel import note_editor
+from agentflow.engine.tree import Tree
+from agentflow.errors import Conflict, InvalidState
+from agentflow.graph.codec import dumps, loads
+from agentflow.models import Run
+from agentflow.models.run import ENDED, ENTER, UNFINISHED
+
+
+def _refuse(run: Run, verb: str) -> Conflict:
+    return Conflict(f"Run {run.pk} is {run.status}{' and released' if run.released else ''}, so it cannot be {verb}.")
+
+
+def _unfinished(run: Run) -> QuerySet[Run]:
+    found = Run.objects.filter(root=run.root_id, status__in=UNFINISHED)
+    return found.filter(pk__in=run._family()) if run.parent_id else found
+
+
+def pause(tree: Tree, run: Run) -> None:
+    if run.status in (*ENDED, "failed"):
+        raise _refuse(run, "paused")
+    tree.set_all(_unfinished(run), pausing=True)
+    # The rest pause when a worker next moves them.
+    if run.status == "queued" and run.phase == ENTER and not run.node.startswith("__"):
+        questions.pause(tree, run, f"Paused before {run._path(run.node)}")
+
+
+def resume(tree: Tree, run: Run, update: Any, *, step: bool) -> None:
+    if run.status == "completed" and not update:
+        return
+    pauses = list(run.pending.filter(kind="interrupt"))
+    if not pauses and (update or step or not run.pausing or run.status not in UNFINISHED):
+        if run.pending.exists():
+            raise Conflict(f"Run {run.pk} waits for a review, which only reviews.answer() can pass.")
+        raise Conflict(f"Run {run.pk} is {run.status}, and not paused.")
+    if update and len(pauses) > 1:
+        raise Conflict(f"{len(pauses)} children of run {run.pk} are paused. To give an update, resume one of them.")
+    tree.set_all(_unfinished(run), pausing=step)
+    for parent in tree.ancestors(run):
+        tree.set(parent, pausing=step)
+    for pending in pauses:
+        paused = tree.get(pending.run_id)
+        if update:
+            _apply(tree, paused, update)
+        questions.close(tree, pending, "answered")
+        checkpoints.remember(tree, paused, pause=None, resumed=True, stepping=step or None)
+        tree.log(paused, "resumed", {"pending": pending.pk})
+        status.wake(tree, paused)
+
+
+def _apply(tree: Tree, run: Run, update: Any) -> None:
+    visit = fit.adopt_for_verb(tree, run)
+    writer = visit.writer().update(update)
+    for name in writer.transients:
+        raise InvalidState(f"{name!r} is Transient, so only a step can set it.", name)
+    delta = writer.finish()
+    before, after = visit.frame.state.values, checkpoints.changed(visit, delta).values
+    tree.flush()
+    guards.protect_approvals(
+        run, run.head_id, [key for key in delta.keys if dumps(before.get(key)) != dumps(after[key])]
+    )
+    checkpoints.write_within_visit(tree, visit, "edit", delta)
+    note_editor(tree)
+
+
+def retry(tree: Tree, run: Run, budget: Decimal | None) -> None:
+    if run.status != "failed" or tree.root.released:
+        raise _refuse(tree.root if tree.root.released else run, "retried")
+    if budget is not None:
+        for one in tree.select(_unfinished(tree.root)):
+            tree.set(one, options=dumps({**loads(one.options), "budgeted": True}))
+        tree.set(run, budget=budget)
+    failed = tree.select(_unfinished(run).filter(status="failed").order_by("depth", "position"))
+    parents = {one.parent_id for one in failed}
+    for one in failed:
+        if one.pk not in parents:
+            if pending := questions.open_on(one):  # it failed while its deadline was being followed
+                questions.close(tree, pending, "withdrawn")
+            checkpoints.remember(tree, one, failures=None, recoveries=None)
+            tree.set(one, crashes=0, error="", traceback="", ended_at=None)
+            tree.log(one, "resumed", {"reason": "Retried"})
+            status.wake(tree, one)
+
+
+def cancel(tree: Tree) -> None:
+    root = tree.root
+    if root.status in ENDED or root.released:
+        raise _refuse(root, "cancelled")
+    status.end(tree, root, "cancelled", f"Cancelled by {tree.by.get_username()}" if tree.by else "Cancelled")
+
+
+def release(tree: Tree) -> None:
+    root = tree.root
+    if root.released or root.status not in (*ENDED, "failed"):
+        raise _refuse(root, "released")
+    if "keep" in loads(root.options):  # the thread's memory goes with it, so the next run starts empty
+        remembered = threads.runs_on(root.graph, root.thread).filter(released=False, status__in=ENDED)
+        remembered.filter(ended_at__lte=root.ended_at).update(released=True)
+    threads.leave(tree, release=True)

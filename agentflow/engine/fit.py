@@ -1,0 +1,133 @@
+"""Matches a stored run with the code as it is today."""
+
+from typing import Any
+
+from django.db.models.signals import post_migrate
+
+from agentflow.engine import checkpoints, db, frames
+from agentflow.engine.checkpoints import Visit
+from agentflow.engine.frames import Frame
+from agentflow.engine.tree import Tree
+from agentflow.errors import Conflict, _Misfit
+from agentflow.graph import export
+from agentflow.graph.codec import dumps, loads
+from agentflow.graph.plan import Plan
+from agentflow.graph.registry import GRAPHS
+from agentflow.graph.state import Delta, check_fit
+from agentflow.models import Run
+from agentflow.models.run import BEGIN, JOIN, RETURN, SPLIT
+
+_stored: set[str] = set()
+
+
+def _forget_structures(**_: Any) -> None:
+    _stored.clear()
+
+
+post_migrate.connect(_forget_structures)  # also sent when a test empties the tables
+
+
+def store_structure(tree: Tree, top: Plan) -> str:
+    if top.digest not in _stored:
+        sql = "INSERT INTO agentflow_structure (digest, content) VALUES (%s, %s) ON CONFLICT DO NOTHING"
+        db.execute_all([(sql, [top.digest, dumps(export.to_json(top))])])
+        tree.after_commit(_stored.add, top.digest)
+    return top.digest
+
+
+def top_plan(run: Run) -> Plan:
+    if run.graph not in GRAPHS:
+        raise _Misfit(f"No graph named {run.graph!r} is registered. Restore it, or cancel the run.")
+    return GRAPHS[run.graph]._plan
+
+
+def plan_for(run: Run, *, place: bool = True) -> Plan:
+    """The run's graph or subgraph. With `place`, it must also still have the node where the run stands."""
+    plan = top_plan(run).subgraph(run.scope)
+    if run.version > plan.version:
+        raise _Misfit(f"The run is at version {run.version} of {plan.name!r}, and this code has {plan.version}.")
+    if run.role in ("parallel", "map"):
+        plan.split(run.split)
+    if place and run.phase in (SPLIT, JOIN):
+        plan.split(run.node)
+    elif place and run.phase == RETURN:
+        plan.subgraph(run.node)
+    elif place and run.phase != BEGIN:
+        plan.current_name(run.node)
+    return plan
+
+
+def upgraded(plan: Plan, version: int, values: dict[str, Any]) -> dict[str, Any]:
+    if version > plan.version:
+        raise _Misfit(f"The state is at version {version} of {plan.name!r}, and this code has {plan.version}.")
+    if version == plan.version or plan.upgrade is None:
+        return values
+    try:
+        return dict(loads(dumps(dict(plan.upgrade(version, loads(dumps(values)))))))
+    except Exception as error:
+        cause = db.clean(f"{type(error).__name__}: {error}", 500)
+        raise _Misfit(f"upgrade() of {plan.name!r} failed on state from version {version}. {cause}") from error
+
+
+def upgrade_delta(plan: Plan, frame: Frame) -> Delta | None:
+    """What carries a stored state to the present version, if it is older. Raises if the result does not fit."""
+    old = frame.state.values
+    new = upgraded(plan, frame.version, old) if frame.id else old
+    check_fit(plan.codec, new)
+    if frame.id is None or frame.version == plan.version:
+        return None
+    kept = {name: name for name in new if name in old and dumps(old[name]) == dumps(new[name])}
+    return Delta(take=kept, set={name: value for name, value in new.items() if name not in kept})
+
+
+def misfit(run: Run) -> str | None:
+    """Why this code cannot move the run, if it cannot."""
+    try:
+        plan = plan_for(run)
+        upgrade_delta(plan, frames.load(run.head_id if run.head_id else _memory_head(run), run))
+    except _Misfit as error:
+        return str(error)
+    return None
+
+
+def _memory_head(run: Run) -> Any:
+    memory = remembered(run)
+    return memory.head_id if memory else None
+
+
+def remembered(run: Run) -> Run | None:
+    """The run whose state a new one on a `release=False` thread continues from."""
+    if "keep" not in loads(run.options):
+        return None
+    thread = Run.objects.filter(graph=run.graph, thread=run.thread, parent=None)
+    return thread.filter(released=False, status="completed").order_by("-ended_at", "-id").first()
+
+
+def is_current(visit: Visit) -> bool:
+    return visit.run.structure_id == top_plan(visit.run).digest and visit.run.version == visit.plan.version
+
+
+def visit_of(run: Run, *, place: bool = True) -> Visit:
+    return Visit(run, plan_for(run, place=place), frames.load(run.head_id, run))
+
+
+def adopt(tree: Tree, visit: Visit) -> Visit:
+    """Brings a locked run up to the present code: its state is upgraded and checked, and its node renamed."""
+    run, plan = visit.run, visit.plan
+    if is_current(visit):
+        return visit
+    if delta := upgrade_delta(plan, visit.frame):
+        state = visit.frame.state.after(delta)
+        visit = checkpoints.write(tree, visit, checkpoints.draft(visit, "edit", "", delta, state, None))
+        tree.log(run, "edited", {"checkpoint": run.head_id, "upgrade": [run.version, plan.version]})
+    tree.set(run, version=plan.version, structure_id=store_structure(tree, top_plan(run)))
+    renamed = [node.name for node in plan.nodes.values() if run.node in node.aliases]
+    tree.set(run, node=renamed[0] if renamed else run.node)
+    return visit
+
+
+def adopt_for_verb(tree: Tree, run: Run, *, place: bool = True) -> Visit:
+    try:
+        return adopt(tree, visit_of(run, place=place))
+    except _Misfit as error:
+        raise Conflict(f"The run does not fit the code. {error}") from None

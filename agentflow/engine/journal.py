@@ -1,0 +1,72 @@
+"""What an attempt records that must outlive its rollback: events, `once` results and spend."""
+
+import threading
+from decimal import Decimal
+from typing import Any
+
+from agentflow.engine import budgets, checkpoints
+from agentflow.engine.pool import aside
+from agentflow.engine.tree import Tree, locked, owns
+from agentflow.models import Run
+
+Entry = tuple[str, Any, Any]
+
+
+class Journal:
+    """Entries go to the database on another connection while it is `live`, and otherwise when the step ends."""
+
+    def __init__(self, run: Run, *, live: bool) -> None:
+        self._run = run
+        self.live = live
+        self.unwritten: list[Entry] = []
+        self._flushing = threading.Lock()
+        self._scheduled = False
+
+    def add(self, kind: str, name: Any, value: Any, *, wait: bool) -> None:
+        self.unwritten.append((kind, name, value))
+        if wait and self.live:
+            aside(self._flush).result()
+
+    def flush_soon(self) -> None:
+        if self.live and self.unwritten and not self._scheduled:
+            self._scheduled = True
+            aside(self._flush)
+
+    def hold(self) -> None:
+        """Keeps all that follows for the end of the step. Returns when no other connection is still writing."""
+        with self._flushing:
+            self.live = False
+
+    def _flush(self) -> None:
+        with self._flushing:
+            self._scheduled = False
+            if self.live and self.unwritten:
+                with locked(self._run) as (tree, run):
+                    count = self.write(tree, run)
+                del self.unwritten[:count]
+
+    def take(self) -> "Journal":
+        """Moves the unwritten entries to a new journal, for another thread to write."""
+        self.hold()
+        taken = Journal(self._run, live=False)
+        taken.unwritten, self.unwritten = self.unwritten, []
+        return taken
+
+    def write_late(self) -> None:
+        """For an attempt that can no longer commit: what it did outside, and what that cost, still happened."""
+        if self.unwritten:
+            with locked(self._run) as (tree, run):
+                self.write(tree, run)
+            self.unwritten = []
+
+    def write(self, tree: Tree, run: Run) -> int:
+        """Adds the entries to the tree's transaction. They stay unwritten here, in case that is rolled back."""
+        claimed, entries = self._run, list(self.unwritten)
+        for kind, name, value in entries:
+            if kind == "spend":
+                budgets.charge(tree, run, Decimal(value), claimed.visit)
+            elif kind == "once" and run.visit == claimed.visit:
+                checkpoints.remember(tree, run, once={name: value, **checkpoints.recall(run).get("once", {})})
+            elif kind == "emit" and owns(claimed, run):  # so that nothing follows a run's final event
+                tree.log_json(run, "custom", value, node=claimed.node, attempt=claimed.attempt + 1, type=name)
+        return len(entries)

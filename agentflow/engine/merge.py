@@ -1,0 +1,122 @@
+"""Brings finished children's updates back into their parent, in one `join` checkpoint."""
+
+from collections.abc import Iterator
+from typing import Any
+from uuid import UUID
+
+from agentflow.engine import checkpoints, commit, fit, frames, guards, status
+from agentflow.engine.checkpoints import Visit
+from agentflow.engine.tree import fenced
+from agentflow.errors import ConflictingWrites
+from agentflow.graph.codec import dumps
+from agentflow.graph.functions import parameters
+from agentflow.graph.plan import Plan
+from agentflow.graph.state import Delta, Writer, fold
+from agentflow.models import Checkpoint, Run, lineage
+from agentflow.models.base import load_rows
+from agentflow.models.lineage import Link
+from agentflow.models.run import JOIN
+
+Line = list[tuple[Link, Delta]]
+
+
+def merge(visit: Visit) -> Visit:
+    run, plan = visit.run, visit.plan
+    found = Run.objects.filter(parent=run.pk, batch=run.visit).order_by("position")
+    children = list(found.values_list("status", "head_id"))
+    statuses = {outcome for outcome, _ in children}
+    if statuses != {"completed"}:
+        with fenced(run) as (tree, parent):
+            if "rejected" in statuses:  # a fork keeps the siblings that had ended
+                status.end(tree, parent, "rejected", "A branch had been rejected")
+            else:
+                status.gather(tree, parent)
+        return visit.on(parent)
+    ways = lineage.lines([head for _, head in children], lineage.AT_INPUT)
+    lines = [guards.parsed(ways[head]) for _, head in children]
+    writer = visit.writer()
+    guarded = _merge_branches(visit, lines, writer) if run.phase == JOIN else _merge_subgraph(visit, lines[0], writer)
+    delta = writer.finish()
+    delta.guards = [name for name in plan.codec.stored if name in guarded]
+    state = checkpoints.changed(visit, delta)
+    node = plan.current_name(run.node)
+    if run.phase == JOIN:
+        node, way = "", checkpoints.into(plan.split(node).join)
+    else:
+        way = checkpoints.out_of(plan, node, state)
+    return commit.commit(visit, checkpoints.draft(visit, "join", node, delta, state, way))
+
+
+def _merge_branches(visit: Visit, lines: list[Line], writer: Writer) -> set[str]:
+    plan = visit.plan
+    split = plan.split(visit.run.node)
+    settled: dict[str, tuple[Any, str]] = {}
+    guarded: set[str] = set()
+    for line in lines:
+        final: dict[str, tuple[Any, str]] = {}
+        for name, plain, path in _writes(plan, line):
+            if plan.codec.key(name).reducer:
+                writer.replay(name, plain)
+            elif split.kind == "parallel":
+                final[name] = plain, path
+        for name, (plain, path) in final.items():
+            earlier, other = settled.setdefault(name, (plain, path))
+            if earlier != plain and dumps(earlier) != dumps(plain):
+                raise ConflictingWrites(
+                    f"{other!r} and {path!r} set {name!r} to different values in parallel branches. "
+                    "Give the key a reducer, or give each branch its own key."
+                )
+        guarded |= {split.over if name == split.item else name for name in guards.guarded(line[1:])}
+    for name, (plain, _) in settled.items():
+        writer.replay(name, plain)
+    return guarded
+
+
+def _merge_subgraph(visit: Visit, line: Line, writer: Writer) -> set[str]:
+    plan = visit.plan
+    node = plan.node(visit.run.node)
+    child, gives, takes = node.action, plan.gives(node), plan.takes(node)
+
+    def give(name: str, plain: Any) -> None:
+        theirs, ours = child.codec.keys[name], plan.codec.keys[gives[name]]
+        same = theirs.annotation == ours.annotation
+        writer.replay(ours.name, plain if same else ours.encode(theirs.decode(plain, None), load_rows))
+
+    replaced: dict[str, Any] = {}
+    for name, plain, _ in _writes(child, line):
+        if name in gives and plan.codec.keys[gives[name]].reducer:
+            give(name, plain)
+        elif name in gives:
+            replaced[name] = plain
+    if any(child.codec.keys[name].reducer for name in replaced):
+        final = frames.load(_pk(line[-1][0].id))
+        values = fit.upgraded(child, final.version, final.state.values)
+        replaced = {name: values[name] for name in replaced}
+    for name, plain in replaced.items():
+        give(name, plain)
+    guarded: set[str] = set()
+    for name in guards.guarded(line[1:]):
+        source = takes.get(name, "")
+        guarded |= {gives.get(name, ""), *(plan.stored_keys(parameters(source)) if callable(source) else [source])}
+    return guarded
+
+
+def _writes(plan: Plan, line: Line) -> Iterator[tuple[str, Any, str]]:
+    """A child's updates in order, each with the path that made it, as the present version would have written them."""
+    is_old = plan.upgrade is not None and line[0][0].version < plan.version
+    values = frames.load(_pk(line[0][0].id)).state.values if is_old else {}
+    for link, delta in line[1:]:
+        for name, plain in delta.writes() if delta.take is None else ():
+            if is_old and link.version < plan.version:
+                before = fit.upgraded(plan, link.version, values)
+                for new, value in fit.upgraded(plan, link.version, {**values, name: plain}).items():
+                    if new == name or new not in before or dumps(before[new]) != dumps(value):
+                        yield new, value, link.path
+            else:
+                yield name, plain, link.path or link.kind
+        values = fold(values, [delta]) if is_old else values
+
+
+def _pk(stored: Any) -> UUID:
+    pk: UUID = Checkpoint._meta.pk.to_python(stored)
+    return pk

@@ -1,0 +1,122 @@
+"""Lends database connections to threads, so that their number follows the work and not the threads."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+from django.db import Error, connections
+
+from agentflow.models.base import alias
+
+T = TypeVar("T")
+_PERMITS, _SIDE_THREADS = 4, 4
+_TRUSTED_FOR, _KEPT_FOR = 1.0, 60.0
+
+
+class Pool:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.keeps = False
+        """Only a worker keeps idle connections. Elsewhere they would outlive the request or the test."""
+        self.permits = threading.Semaphore(_PERMITS)
+        self.side = ThreadPoolExecutor(_SIDE_THREADS, thread_name_prefix="agentflow-side")
+        self._idle: list[tuple[float, Any]] = []
+        self._lock = threading.Lock()
+
+    def take(self) -> Any:
+        while True:
+            with self._lock:
+                if not self._idle:
+                    break
+                since, idle = self._idle.pop()
+            if time.monotonic() - since < _TRUSTED_FOR or idle.is_usable():
+                return idle
+            close(idle)
+        fresh = connections.create_connection(alias())
+        fresh.inc_thread_sharing()
+        return fresh
+
+    def put(self, used: Any) -> None:
+        if used.connection is None:
+            return
+        if used.in_atomic_block or not used.autocommit or (used.errors_occurred and not used.is_usable()):
+            close(used)
+            self.trim(0)  # if the server went away, the others are dead too
+        elif self.keeps:
+            used.errors_occurred = False
+            used.queries_log.clear()
+            with self._lock:
+                self._idle.append((time.monotonic(), used))
+        else:
+            close(used)
+
+    def trim(self, age: float = _KEPT_FOR) -> None:
+        with self._lock:
+            oldest = time.monotonic() - age
+            stale = [idle for since, idle in self._idle if since <= oldest]
+            self._idle = self._idle[len(stale) :]
+        for idle in stale:
+            close(idle)
+
+
+pool = Pool()
+os.register_at_fork(after_in_child=pool.reset)
+
+
+def close(connection: Any) -> None:
+    with suppress(Error):
+        connection.close()
+
+
+class Loan:
+    """A thread's use of a lent connection. The engine's own work also takes one of a few permits."""
+
+    def __init__(self) -> None:
+        self._connection: Any = None
+        self._has_permit = False
+
+    def take(self, *, permit: bool = True) -> None:
+        if self._connection is None:
+            if permit:
+                self._has_permit = pool.permits.acquire()
+            connections[alias()] = self._connection = pool.take()
+
+    def drop_permit(self) -> None:
+        """For a step that keeps the connection. It never waits for a permit again, since it may hold locks."""
+        if self._has_permit:
+            self._has_permit = False
+            pool.permits.release()
+
+    def give_back(self) -> None:
+        if self._connection is not None:
+            used, self._connection = self._connection, None
+            del connections[alias()]
+            pool.put(used)
+            self.drop_permit()
+
+
+@contextmanager
+def borrowed() -> Iterator[None]:
+    """A connection for a thread of ours that has none."""
+    loan = Loan()
+    loan.take(permit=False)
+    try:
+        yield
+    finally:
+        loan.give_back()
+
+
+def aside(function: Callable[[], T]) -> Future[T]:
+    """Calls a function on another thread and connection, outside the caller's transaction."""
+
+    def call() -> T:
+        with borrowed():
+            return function()
+
+    return pool.side.submit(call)

@@ -1,0 +1,71 @@
+"""Deletes old, released runs, unless another run's history leads through them."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any
+from uuid import UUID
+
+from django.db.models import Q, Window
+from django.db.models.functions import RowNumber
+
+from agentflow.engine import db
+from agentflow.models import Checkpoint, PendingResponse, Run, Tag
+from agentflow.models.assignee import Assignee
+from agentflow.models.decision import Decision
+from agentflow.models.editor import Editor
+from agentflow.models.event import Event
+
+BATCH = 200
+_TABLES: list[tuple[Any, str]] = [
+    (Decision, "pending__root"),
+    (Assignee, "pending__root"),
+    (PendingResponse, "root"),
+    (Editor, "root"),
+    (Event, "root"),
+    (Tag, "run"),
+    (Checkpoint, "root"),
+    (Run, "root"),
+]
+
+
+def prune(before: datetime, keep_tags: int, *, dry_run: bool) -> Iterator[int]:
+    """Works from the newest back, so that a fork goes before the run that it keeps alive."""
+    old = Run.objects.filter(parent=None, released=True, ended_at__lt=before).order_by("-created_at", "-id")
+    spared: set[UUID] = set()  # what a dry run would have deleted, of the runs that keep others alive
+    after = Q()
+    while rows := list(old.filter(after).values_list("created_at", "pk", "graph", "thread", "ancestor")[:BATCH]):
+        after = Q(created_at__lte=rows[-1][0]) & (Q(created_at__lt=rows[-1][0]) | Q(pk__lt=rows[-1][1]))
+        with db.writing():
+            # A fork locks its source too, so it is either seen below or finds the source gone.
+            batch = Run.objects.filter(pk__in=[row[1] for row in rows])
+            free = set(batch.select_for_update(skip_locked=True).values_list("pk", flat=True))
+            free -= _kept_tags(rows, keep_tags)
+            doomed = _unneeded([row[1] for row in rows if row[1] in free], spared)
+            if dry_run:
+                spared |= {row[1] for row in rows if row[4] and row[1] in doomed}
+            else:
+                for model, root in _TABLES:
+                    rows_of = model.objects.filter(**{f"{root}__in": doomed})
+                    rows_of._raw_delete(rows_of.db)
+        yield len(doomed)
+
+
+def _unneeded(newest_first: list[UUID], gone: set[UUID]) -> list[UUID]:
+    heirs: dict[UUID, set[UUID]] = {}
+    for pk, ancestor in Run.objects.filter(ancestor__in=newest_first).values_list("pk", "ancestor"):
+        if pk not in gone:
+            heirs.setdefault(ancestor, set()).add(pk)
+    doomed: set[UUID] = set()
+    for pk in newest_first:
+        if heirs.get(pk, set()) <= doomed:
+            doomed.add(pk)
+    return list(doomed)
+
+
+def _kept_tags(rows: list[Any], count: int) -> set[UUID]:
+    """The runs that hold the latest tags of these runs' threads."""
+    if not count:
+        return set()
+    tags = Tag.objects.filter(thread__in={row[3] for row in rows}, graph__in={row[2] for row in rows})
+    ranked = tags.annotate(rank=Window(RowNumber(), partition_by=["graph", "thread"], order_by="-version"))
+    return set(ranked.filter(rank__lte=count).values_list("run", flat=True))

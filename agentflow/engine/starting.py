@@ -1,0 +1,130 @@
+"""Creates a top-level run, and its first checkpoint."""
+
+import hashlib
+import json
+import time
+from decimal import Decimal
+from typing import Any
+
+from django.utils import timezone
+
+from agentflow.engine import checkpoints, db, fit, frames, status, threads
+from agentflow.engine.checkpoints import Visit
+from agentflow.engine.frames import Frame
+from agentflow.engine.tree import Tree, lock_thread, locked
+from agentflow.errors import Conflict, ThreadBusy, _Misfit
+from agentflow.graph.codec import dumps, loads
+from agentflow.graph.nodes import START
+from agentflow.graph.plan import Plan
+from agentflow.graph.state import Delta, State
+from agentflow.models import Run
+from agentflow.models.base import new_id
+
+
+def start(
+    plan: Plan,
+    given: Delta,
+    transients: dict[str, Any],
+    *,
+    thread: str | None,
+    by: Any,
+    idempotency_key: str | None,
+    if_busy: str,
+    budget: Decimal | None,
+    options: dict[str, Any],
+) -> Run:
+    """Returns the new run, or an existing one. `_created` on it says which."""
+    pk, writes = new_id(), list(given.writes())
+    run = Run(
+        id=pk,
+        root_id=pk,
+        graph=plan.name,
+        thread=thread or str(pk),
+        started_by_id=by.pk if by else None,
+        created_at=timezone.now(),
+        version=plan.version,
+        budget=budget,
+        node=START,
+    )
+    with db.writing():
+        if idempotency_key is not None:
+            run.start_key = _hash([plan.name, str(by.pk) if by else None, idempotency_key])
+            options = {**options, "request": _hash([thread, dict(writes)])}
+            if first := _started_before(run, options["request"]):
+                return _mark(first, created=False)
+        run.options = dumps(options)
+        ahead = _make_room(run, if_busy, by) if thread else None
+        if ahead and if_busy == "join":
+            return _mark(ahead, created=False)
+        tree = Tree(run, by)
+        run.structure_id = fit.store_structure(tree, plan)
+        run.memo = dumps({"input": writes, "version": plan.version})
+        tree.add(run)
+        if ahead:
+            tree.set(run, reason=threads.IN_LINE, position=ahead.position + 1)
+        else:
+            try:
+                frames.cache.put(begin(tree, Visit(run, plan, Frame()), transients).frame)
+            except _Misfit as error:
+                status.block(tree, run, str(error))
+            else:
+                tree.set(run, due=time.time())
+        tree.close()
+    return _mark(run, created=True)
+
+
+def _mark(run: Run, *, created: bool) -> Run:
+    vars(run)["_created"] = created
+    return run
+
+
+def _hash(parts: list[Any]) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def _started_before(run: Run, request: str) -> Run | None:
+    lock_thread("", run.start_key or "")
+    first = Run.objects.filter(start_key=run.start_key).first()
+    if first and loads(first.options)["request"] != request:
+        raise Conflict(f"This idempotency key started run {first.pk} with other input or thread. Use a new key.")
+    return first
+
+
+def _make_room(run: Run, if_busy: str, by: Any) -> Run | None:
+    """The newest run that still holds the thread, once `if_busy` has been followed."""
+    lock_thread(run.graph, run.thread)
+    holders = threads.holders(run.graph, run.thread)
+    if if_busy == "replace":
+        for holder in holders:
+            with locked(holder, by) as (tree, current):
+                status.end(tree, current, "cancelled", f"Replaced by run {run.pk}")
+        return None
+    newest = holders.first()
+    if newest and if_busy == "reject":
+        raise ThreadBusy(
+            f"Thread {run.thread!r} of {run.graph!r} is held by run {newest.pk}, which is {newest.status}. "
+            'Wait for it, or pass if_busy="join", "enqueue" or "replace".',
+            newest,
+        )
+    return newest
+
+
+def begin(tree: Tree, visit: Visit, transients: dict[str, Any] | None = None) -> Visit:
+    """Writes the input checkpoint, on top of the thread's memory if it has one."""
+    run, plan = visit.run, visit.plan
+    memory = fit.remembered(run)
+    base = frames.load(memory.head_id) if memory else Frame()
+    upgrade = fit.upgrade_delta(plan, base) or Delta()
+    state = State(base.state.values, base.state.sizes).after(upgrade)
+    visit = Visit(run, plan, Frame(base.id, state, base.weight))
+    writer, memo = visit.writer(), checkpoints.recall(run)
+    for name, plain in fit.upgraded(plan, memo["version"], dict(memo["input"])).items():
+        if name not in plan.codec.stored:
+            raise _Misfit(f"The run's input has the key {name!r}, which the state type no longer has.")
+        writer.replay(name, plain)
+    delta = writer.finish()
+    state = checkpoints.changed(visit, delta, transients)
+    delta.take, delta.set = upgrade.take, {**upgrade.set, **delta.set}
+    way = checkpoints.out_of_or_later(plan, START, state)
+    tree.set(run, ancestor_id=memory.pk if memory else None)
+    return checkpoints.write(tree, visit, checkpoints.draft(visit, "input", "", delta, state, way))

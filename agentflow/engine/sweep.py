@@ -1,0 +1,116 @@
+"""Finds what no message announces: overdue runs, and runs that a deploy has blocked or freed."""
+
+import logging
+import multiprocessing
+import threading
+import time
+from typing import Any
+from uuid import UUID
+
+from django_q.conf import Conf
+
+from agentflow.engine import claim, fit, questions, status, wake
+from agentflow.engine.pool import borrowed, pool
+from agentflow.engine.tree import locked
+from agentflow.errors import _Misfit
+from agentflow.models import Run
+from agentflow.models.run import ENTER, JOIN, RETURN, UNFINISHED
+
+logger = logging.getLogger("agentflow")
+TICK = 0.5
+_REPEAT_WAKE_AFTER, _UNBLOCK_EVERY = 2.0, 5.0
+
+
+def start_sweeper(**_: Any) -> None:
+    """Receives django-q2's `post_spawn`, which `sync=True` also sends in the caller's own process."""
+    if not Conf.SYNC and multiprocessing.parent_process() is not None:
+        pool.keeps = True
+        threading.Thread(target=Sweeper().run, name="agentflow-sweeper", daemon=True).start()
+
+
+class Sweeper:
+    def __init__(self) -> None:
+        self._queue = wake.own_queue()
+        self._has_checked_waiting = False
+        self._unblocked_at = self._woke_at = 0.0
+        self._woke_for: float | None = None
+        self._patience = _REPEAT_WAKE_AFTER
+        self._misfits: set[tuple[UUID, int]] = set()
+
+    def run(self) -> None:
+        while True:
+            pause = TICK
+            try:
+                with borrowed():
+                    pause = self._wake_if_due()
+                    self._follow_deploys()
+                pool.trim()
+            except Exception as error:
+                logger.warning("The sweep failed (%s), and will be tried again.", type(error).__name__)
+            time.sleep(pause)
+
+    def _wake_if_due(self) -> float:
+        """Returns how long to sleep. It never trusts the broker to hold a message: a dead cluster may have it."""
+        if self._queue in wake.local_shift:
+            return TICK
+        due, now = claim.next_due(self._queue), time.time()
+        if due is None or due > now:
+            return TICK if due is None else min(TICK, due - now)
+        if due != self._woke_for:
+            self._patience = _REPEAT_WAKE_AFTER
+        elif now - self._woke_at < self._patience:
+            return TICK
+        else:  # the workers are busy with the host's tasks, and more messages would only pile up
+            self._patience = min(self._patience * 2, 30)
+        self._woke_for, self._woke_at = due, now
+        wake.send(self._queue)
+        return TICK
+
+    def _follow_deploys(self) -> None:
+        if not self._has_checked_waiting:
+            block_waiting()
+            self._has_checked_waiting = True
+        if time.monotonic() - self._unblocked_at > _UNBLOCK_EVERY:
+            self._misfits = unblock(known=self._misfits)
+            self._unblocked_at = time.monotonic()
+
+
+def block_waiting() -> None:
+    """Blocks waiting runs whose graph or node is gone, so that nobody is asked a question that leads nowhere."""
+    waiting = Run.objects.filter(status="waiting", phase=ENTER)
+    for place in list(waiting.values("graph", "scope", "version", "role", "split", "node").distinct()):
+        try:
+            fit.plan_for(Run(phase=ENTER, **place))
+        except _Misfit as error:
+            for found in waiting.filter(**place):
+                with locked(found) as (tree, run):
+                    if run.token == found.token:
+                        status.block(tree, run, str(error))
+
+
+def unblock(*, root: UUID | None = None, known: Any = frozenset()) -> set[tuple[UUID, int]]:
+    """Lets blocked runs that fit this code go on. Returns those that do not, which need no second look."""
+    blocked = Run.objects.filter(status="blocked")
+    misfits = set()
+    for pk, token in list((blocked.filter(root=root) if root else blocked).values_list("pk", "token")):
+        if (pk, token) in known:
+            misfits.add((pk, token))
+            continue
+        found = blocked.filter(pk=pk).first()
+        if found is None or _is_blocked_by_child(found):
+            continue
+        if fit.misfit(found):
+            misfits.add((pk, token))
+            continue
+        with locked(found) as (tree, run):
+            if run.token == found.token:
+                tree.log(run, "resumed", {"reason": "The code fits again"})
+                if pending := questions.open_on(run):
+                    questions.wait_for(tree, run, pending)
+                else:
+                    status.wake(tree, run)
+    return misfits
+
+
+def _is_blocked_by_child(run: Run) -> bool:
+    return run.phase in (JOIN, RETURN) and Run.objects.filter(parent=run.pk, status__in=UNFINISHED).exists()

@@ -1,0 +1,81 @@
+"""Checks the changes that come with an answer, the same way for every door."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from django.core.exceptions import ValidationError
+from django.forms import MultiWidget
+
+from agentflow.engine import checkpoints, guards
+from agentflow.engine.checkpoints import Visit
+from agentflow.errors import InvalidAnswer, InvalidState, MissingInput, _suggest
+from agentflow.graph.functions import evaluate
+from agentflow.graph.review import APPROVE, REJECT, Review
+from agentflow.graph.state import Delta, State, Writer
+from agentflow.graph.terms import Terms
+from agentflow.models.base import load_rows
+
+Errors = dict[str, list[str]]
+
+
+def vet(visit: Visit, review: Review | None, terms: Terms, decision: str, changes: Any) -> dict[str, Any]:
+    """The changes that differ from what was shown, as plain JSON. Raises InvalidAnswer with every fault."""
+    if changes is not None and not isinstance(changes, Mapping):
+        raise InvalidAnswer({"changes": [f"Expected a dict of keys and values, not {type(changes).__name__}."]})
+    if decision == REJECT:
+        return {}
+    errors: Errors = defaultdict(list)
+    shown = visit.frame.state.after(Delta(set=terms.changes))
+    given = {}
+    for name, value in (changes or {}).items():
+        if name in terms.edit:
+            given[name] = value
+        else:
+            errors[str(name)].append(f"This is not one of the keys that may be changed. {_suggest(name, terms.edit)}")
+    if review and review.form and (given or decision == APPROVE):
+        given = _through_form(review.form, visit, shown, given, errors, whole=decision == APPROVE)
+    own: dict[str, Any] = {}
+    for name, value in given.items():
+        try:
+            changed = Writer(visit.plan.codec, shown, load_rows).replace({name: value}).finish().set
+            guards.protect_reducers(visit.run, changed)
+            own |= changed
+        except InvalidState as error:
+            errors[name].append(str(error))
+    view = visit.view(checkpoints.changed(visit, Delta(set={**terms.changes, **own})))
+    if decision == APPROVE:
+        for name in terms.edit:
+            if name not in view and name not in errors:
+                errors[name].append("This must be filled in to approve.")
+        if review and review.check and not errors:
+            _check(review, view, errors)
+    if errors:
+        raise InvalidAnswer(errors)
+    return own
+
+
+def _through_form(
+    form_class: Any, visit: Visit, shown: State, given: dict[str, Any], errors: Errors, *, whole: bool
+) -> dict[str, Any]:
+    view = visit.view(shown)
+    data = {**{name: view[name] for name in form_class.base_fields if name in view}, **given}
+    for name, field in form_class.base_fields.items():
+        if isinstance(field.widget, MultiWidget) and name in data:
+            parts = field.widget.decompress(data[name])
+            data |= {name + suffix: part for suffix, part in zip(field.widget.widgets_names, parts, strict=False)}
+    form = form_class(data=data)
+    for name, messages in form.errors.items():
+        if whole or name in given or name == "__all__":
+            errors[name] += messages
+    return {name: form.cleaned_data[name] for name in given if name in form.cleaned_data}
+
+
+def _check(review: Review, view: Mapping[str, Any], errors: Errors) -> None:
+    try:
+        evaluate(review.check, view)
+    except ValidationError as error:
+        for name, messages in (error.message_dict if hasattr(error, "error_dict") else {"__all__": error}).items():
+            errors[name] += messages
+    except (InvalidState, MissingInput) as error:
+        errors["__all__"].append(str(error))

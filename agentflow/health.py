@@ -1,0 +1,24 @@
+"""Whether workers are taking the work that is due."""
+
+import time
+from dataclasses import dataclass
+
+from django.db.models import Min
+
+from agentflow.conf import setting
+from agentflow.models import Run
+
+
+@dataclass(frozen=True)
+class Health:
+    overdue: float
+    """Seconds that the oldest due run has waited for a worker, or 0."""
+
+    @property
+    def ok(self) -> bool:
+        return bool(self.overdue <= 2 * setting("LEASE"))
+
+
+def health() -> Health:
+    oldest = Run.objects.filter(due__isnull=False).aggregate(oldest=Min("due"))["oldest"]
+    return Health(0.0 if oldest is None else max(0.0, time.time() - oldest))

@@ -1,0 +1,200 @@
+"""The verbs for runs.
+
+Each is safe inside the caller's transaction, and rolls back with it. `by` is the acting user; None is the application.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from decimal import Decimal
+from typing import Any
+
+from asgiref.sync import sync_to_async
+from django.db.models import QuerySet
+
+from agentflow.engine import control, inline, requests, starting, travel
+from agentflow.engine.context import refuse_own_thread
+from agentflow.engine.tree import Tree, locked
+from agentflow.errors import Conflict, _Misfit
+from agentflow.graph.builder import Graph
+from agentflow.graph.nodes import Target
+from agentflow.graph.policies import Budget
+from agentflow.models import Checkpoint, Run, Tag
+from agentflow.models.event import Event, read_events
+from agentflow.models.run import UNFINISHED
+
+__all__ = [
+    "advance",
+    "astream",
+    "cancel",
+    "edit",
+    "fork",
+    "incomplete",
+    "invoke",
+    "pause",
+    "release",
+    "resume",
+    "retry",
+    "start",
+    "stream",
+    "tag",
+]
+
+_POLL = 0.1
+_Values = Mapping[str, Any]
+
+
+def start(
+    graph: Graph | str,
+    input: _Values | None = None,
+    *,
+    thread: str | None = None,
+    by: Any = None,
+    idempotency_key: str | None = None,
+    if_busy: str = "reject",
+    budget: Budget | Decimal | float | None = None,
+    pause_before: Sequence[Target] = (),
+    pause_after: Sequence[Target] = (),
+) -> Run:
+    """Queues a run. Workers wake when the caller's transaction commits."""
+    plan = requests.plan_of(graph)
+    given, transients = requests.checked_input(plan, input)
+    thread = requests.checked_key(thread, "thread")
+    refuse_own_thread(plan.name, thread)
+    limit, options = requests.options(plan, given, budget, pause_before=pause_before, pause_after=pause_after)
+    return starting.start(
+        plan,
+        given,
+        transients,
+        thread=thread,
+        by=requests.actor(by),
+        idempotency_key=requests.checked_key(idempotency_key, "idempotency_key"),
+        if_busy=requests.checked_strategy(if_busy),
+        budget=limit,
+        options=options,
+    )
+
+
+def invoke(
+    graph: Graph | str,
+    input: _Values | None = None,
+    *,
+    on_event: Callable[[Event], object] | None = None,
+    **start_options: Any,
+) -> Run:
+    """Starts a run and moves it in this process, until nothing can move now. A failed step gives a failed run."""
+    inline.refuse_transaction("invoke")
+    with inline.quietly():
+        run = start(graph, input, **start_options)
+        inline.work(run, on_event)
+    return _fresh(run)
+
+
+def advance(run: Run, *, on_event: Callable[[Event], object] | None = None) -> Run:
+    """Moves a run in this process, until nothing can move now. `on_event` gets the events from here on."""
+    inline.refuse_transaction("advance")
+    run = _fresh(run)
+    with inline.quietly():
+        inline.work(run, on_event, after=run.root.seq if on_event else 0)
+    return _fresh(run)
+
+
+def pause(run: Run, *, by: Any = None) -> Run:
+    """Stops the run and its children before their next steps."""
+    with _acting_on(run, by) as (tree, current):
+        control.pause(tree, current)
+    return _fresh(run)
+
+
+def resume(run: Run, update: _Values | None = None, *, by: Any = None, step: bool = False) -> Run:
+    """Continues after an Interrupt, a breakpoint or `pause`. With `step`, it pauses again after one node."""
+    with _acting_on(run, by) as (tree, current):
+        control.resume(tree, current, update, step=step)
+    return _fresh(run)
+
+
+def retry(run: Run, *, budget: Budget | Decimal | float | None = None, by: Any = None) -> Run:
+    """Goes on from whatever failed. `budget` replaces the run's limit; what was spent still counts."""
+    with _acting_on(run, by) as (tree, current):
+        control.retry(tree, current, requests.limit_of(budget))
+    return _fresh(run)
+
+
+def cancel(run: Run, *, by: Any = None) -> Run:
+    """Ends the whole tree. No step that is running will commit."""
+    with _acting_on(run, by) as (tree, _):
+        control.cancel(tree)
+    return _fresh(run)
+
+
+def release(run: Run, *, by: Any = None) -> Run:
+    """Tags a failed or unreleased run, and frees its thread."""
+    with _acting_on(run, by) as (tree, _):
+        control.release(tree)
+    return _fresh(run)
+
+
+def edit(run: Run, changes: _Values | None, *, goto: Target | None = None, by: Any = None) -> Run:
+    """Adds a checkpoint that replaces values. Open reviews are asked again; a paused or failed run stays so."""
+    with _acting_on(run, by) as (tree, current):
+        travel.edit(tree, current, changes, goto)
+    return _fresh(run)
+
+
+def fork(checkpoint: Checkpoint, changes: _Values | None = None, *, by: Any = None) -> Run:
+    """Starts a new run on the same thread from a checkpoint, and returns its top-level run."""
+    with _acting_on(checkpoint.run, by) as (tree, source):
+        forked = travel.fork(tree, source, checkpoint, changes)
+    return _fresh(forked)
+
+
+def stream(run: Run, *, after: int = 0, follow: bool = True) -> Iterator[Event]:
+    """The run's events in order, its children's included, until it has ended, failed, is blocked or waits."""
+    while True:
+        events, position, at_rest = read_events(run, after)
+        yield from events
+        if at_rest or (position == after and not follow):
+            return
+        if position == after:
+            time.sleep(_POLL)
+        after = position
+
+
+async def astream(run: Run, *, after: int = 0, follow: bool = True) -> AsyncIterator[Event]:
+    """`stream`, for async code."""
+    while True:
+        events, position, at_rest = await sync_to_async(read_events)(run, after)
+        for event in events:
+            yield event
+        if at_rest or (position == after and not follow):
+            return
+        if position == after:
+            await asyncio.sleep(_POLL)
+        after = position
+
+
+def tag(graph: Graph | str, thread: str, version: int | None = None) -> Tag | None:
+    """A thread's tag of that version, or its latest."""
+    tags = Tag.objects.filter(graph=requests.name_of(graph), thread=requests.checked_key(thread, "thread"))
+    return (tags if version is None else tags.filter(version=version)).order_by("-version").first()
+
+
+def incomplete(graph: Graph | str | None = None) -> QuerySet[Run]:
+    """The top-level runs that have not ended. A failed one counts until it is released."""
+    found = Run.objects.filter(parent=None, status__in=UNFINISHED, released=False).order_by("created_at")
+    return found if graph is None else found.filter(graph=requests.name_of(graph))
+
+
+@contextmanager
+def _acting_on(run: Run, by: Any) -> Iterator[tuple[Tree, Run]]:
+    refuse_own_thread(run.graph, run.thread)
+    try:
+        with locked(run, requests.actor(by)) as found:
+            yield found
+    except _Misfit as error:
+        raise Conflict(f"The run does not fit the code. {error}") from None
+
+
+def _fresh(run: Run) -> Run:
+    return Run.objects.get(pk=run.pk)
