@@ -26,15 +26,31 @@ _SETS_WAL = re.compile(r"""journal_mode\s*[=(]\s*['"]?wal\b""", re.IGNORECASE)
 
 
 @checks.register("agentflow")
-def check_host(*, databases: Collection[str] | None = None, **_: Any) -> list[checks.CheckMessage]:
-    """Reads settings alone, unless Django names `databases` that may be queried, as `migrate` does."""
-    alias = router.db_for_write(apps.get_model("agentflow", "Run"))
+def check_host(**_: Any) -> list[checks.CheckMessage]:
+    """Reads settings alone, since every command runs it, even where no database can be reached."""
     return [
         *_check_apps(),
         *_check_cluster(getattr(settings, "Q_CLUSTER", {})),
-        *_check_database(connections[alias], may_query=alias in (databases or ())),
+        *_check_database(_our_connection()),
         *_check_settings(getattr(settings, "AGENTFLOW", {})),
     ]
+
+
+@checks.register(checks.Tags.database)
+def check_server(*, databases: Collection[str] | None = None, **_: Any) -> list[checks.CheckMessage]:
+    """Django names `databases` for `migrate` and `check --database`."""
+    connection = _our_connection()
+    if connection.vendor != "postgresql" or connection.alias not in (databases or ()):
+        return []
+    with connection.cursor() as cursor:
+        cursor.execute("SHOW default_transaction_isolation")
+        if cursor.fetchone() == ("read committed",):
+            return []
+    return [_wrong_isolation(connection, "Set default_transaction_isolation to 'read committed' for this database.")]
+
+
+def _our_connection() -> BaseDatabaseWrapper:
+    return connections[router.db_for_write(apps.get_model("agentflow", "Run"))]
 
 
 def _check_apps() -> _Messages:
@@ -76,11 +92,11 @@ def _check_cluster(cluster: Mapping[str, Any]) -> _Messages:
             )
 
 
-def _check_database(connection: BaseDatabaseWrapper, *, may_query: bool) -> _Messages:
+def _check_database(connection: BaseDatabaseWrapper) -> _Messages:
     if connection.vendor == "sqlite":
         yield from _check_sqlite(connection)
     elif connection.vendor == "postgresql":
-        yield from _check_isolation(connection, may_query=may_query)
+        yield from _check_isolation(connection)
     else:
         yield checks.Error(
             f"agentflow's database {connection.alias!r} is {connection.display_name}, which it does not support.",
@@ -95,28 +111,21 @@ def _check_database(connection: BaseDatabaseWrapper, *, may_query: bool) -> _Mes
         )
 
 
-def _check_isolation(connection: BaseDatabaseWrapper, *, may_query: bool) -> _Messages:
+def _check_isolation(connection: BaseDatabaseWrapper) -> _Messages:
     from django.db.backends.postgresql.psycopg_any import IsolationLevel
 
     options = connection.settings_dict["OPTIONS"]
     if options.get("isolation_level", IsolationLevel.READ_COMMITTED) != IsolationLevel.READ_COMMITTED:
-        hint = f"Remove 'isolation_level' from DATABASES[{connection.alias!r}]['OPTIONS']."
-    elif may_query and _default_isolation(connection) != "read committed":
-        hint = "Set default_transaction_isolation to 'read committed' for this database or role."
-    else:
-        return
-    yield checks.Error(
+        yield _wrong_isolation(connection, f"Remove 'isolation_level' from DATABASES[{connection.alias!r}]['OPTIONS'].")
+
+
+def _wrong_isolation(connection: BaseDatabaseWrapper, hint: str) -> checks.Error:
+    return checks.Error(
         f"agentflow's database {connection.alias!r} is not at READ COMMITTED, so renewing a step's lease would "
         "stop that step from committing.",
         hint=hint,
         id="agentflow.E005",
     )
-
-
-def _default_isolation(connection: BaseDatabaseWrapper) -> str:
-    with connection.cursor() as cursor:
-        cursor.execute("SHOW default_transaction_isolation")
-        return str(cursor.fetchone()[0])
 
 
 def _check_sqlite(connection: BaseDatabaseWrapper) -> _Messages:

@@ -18,8 +18,8 @@ SQLITE = database_from_url("sqlite:///never-opened.sqlite3")
 POSTGRES = database_from_url("postgresql:///never_opened")
 
 
-def findings(**options):
-    messages = run_checks(tags=["agentflow"], **options)
+def findings(tags=("agentflow",), **options):
+    messages = run_checks(tags=tags, **options)
     assert all(message.hint for message in messages)
     return messages
 
@@ -34,7 +34,7 @@ def databases(monkeypatch):
 
 
 def test_the_demo_settings_pass_on_a_live_database(db):
-    assert ids(databases=["default"]) == []
+    assert ids(tags=None, databases=["default"]) == []
 
 
 def test_the_manuals_settings_pass(settings, databases):
@@ -131,8 +131,8 @@ def test_the_database_judged_is_the_one_that_routers_choose(settings, databases)
 def test_the_servers_own_isolation_level_is_found_when_queries_are_allowed(db):
     with connection.cursor() as cursor:
         cursor.execute("SET LOCAL default_transaction_isolation = 'repeatable read'")
-    assert ids() == []
-    assert ids(databases=["default"]) == ["E005"]
+    assert ids(tags=None) == []
+    assert ids(tags=None, databases=["default"]) == ["E005"]
 
 
 @pytest.mark.parametrize(("version", "expected"), [((3, 34, 1), ["E006"]), ((3, 35, 0), [])])

@@ -39,7 +39,7 @@ def test_a_lost_reply_is_retried_and_the_money_moves_once(managers, mailoutbox):
     assert run.pending.get().title == "Pay $5,000.00 to Oak?"
     assert transfers() == []
 
-    Invoice.objects.update(account="changed after the question was asked")
+    Invoice.objects.update(account="changed since")
     reviews.answer(run.pending.get(), by=managers[0])
     assert sit_out_retries(run) == "completed"
     assert transfers() == [("A1", 5000, 2)]
