@@ -1,0 +1,122 @@
+"""One call to a language model, and what it costs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from decimal import Decimal, InvalidOperation
+from typing import TYPE_CHECKING, Any, Self
+
+from django.core.exceptions import ImproperlyConfigured
+
+from agentflow import Context, InvalidGraph, Retry
+from agentflow.agents.extra import needs_extra
+from agentflow.agents.messages import Message
+from agentflow.agents.schemas import Offer
+from agentflow.conf import setting
+
+if TYPE_CHECKING:
+    from agentflow.agents.provider import Exchange
+
+Price = tuple[Decimal, Decimal]
+
+DEFAULT_RETRY = Retry(attempts=5, delay=2)
+CHARACTERS_A_TOKEN = 4
+# Above zero, so that a budget that is exactly spent starts no further call.
+SMALLEST_ESTIMATE = Decimal("1e-10")
+
+
+def read_price(price: Any) -> Price | None:
+    if price is None:
+        return None
+    try:
+        given_in, given_out = (Decimal(str(part)) for part in price)
+        if not isinstance(price, str) and all(0 <= part < 10**14 for part in (given_in, given_out)):
+            return given_in, given_out
+    except (TypeError, ValueError, InvalidOperation):
+        pass
+    raise InvalidGraph(f"price takes (input, output) per million tokens, like (1.25, 10): got {price!r}.")
+
+
+def model_retry(given: Retry | None) -> Retry:
+    """The policy for a model step, which also knows pydantic-ai's errors."""
+    retry = given or DEFAULT_RETRY
+
+    def classify(error: BaseException) -> bool | None:
+        verdict = retry.classify(error) if retry.classify else None
+        if verdict is not None or not type(error).__module__.startswith("pydantic_ai"):
+            return verdict
+        from agentflow.agents.provider import is_transient
+
+        return is_transient(error)
+
+    return replace(retry, classify=classify) if isinstance(retry, Retry) else retry
+
+
+def estimate(messages: list[Message]) -> Decimal:
+    """What to reserve for the next call: the cost of the last, since a conversation only grows."""
+    last = next((message.get("cost") for message in reversed(messages) if message["role"] == "assistant"), None)
+    return max(Decimal(last or 0), SMALLEST_ESTIMATE)
+
+
+@dataclass(frozen=True)
+class Llm:
+    """A model and its price. A borrowed price is another model's, and applies only if this one's is unknown."""
+
+    model: Any = None
+    price: Price | None = None
+    price_is_borrowed: bool = False
+
+    def or_instead(self, model: Any) -> Self:
+        return self if model is None else replace(self, model=model, price_is_borrowed=True)
+
+    def ask(
+        self,
+        instructions: str,
+        messages: Sequence[Message],
+        tools: Sequence[Offer],
+        *,
+        output: Offer | None = None,
+        ctx: Context | None = None,
+    ) -> Message:
+        """Makes one request. With `ctx`, it emits the text as it arrives and charges the cost, also on failure."""
+        spent: Decimal | None = None
+        try:
+            exchange = self._exchange(budgeted=getattr(ctx, "_budgeted", False))
+            try:
+                reply = exchange.run(instructions, messages, tools, output, ctx)
+            except Exception as error:
+                spent = self._guess(exchange, instructions, messages) if exchange.may_be_billed(error) else None
+                raise
+            cost = self._cost(exchange, reply["input_tokens"], reply["output_tokens"])
+            # A provider that reports no usage still bills for it.
+            spent = self._guess(exchange, instructions, messages) if cost is None else cost
+        finally:
+            if ctx:
+                ctx.spend(spent or 0)  # Only now, so that the estimate stands if the worker dies.
+        return {**reply, "cost": None if cost is None else f"{cost.normalize():f}"}
+
+    def _exchange(self, *, budgeted: bool) -> "Exchange":
+        with needs_extra():
+            from agentflow.agents.provider import Exchange
+        model = setting("MODEL") if self.model is None else self.model
+        if model is None:
+            raise ImproperlyConfigured('No model is set. Pass model="provider:name", or set AGENTFLOW["MODEL"].')
+        exchange = Exchange(model)
+        if budgeted and self.price is None and not exchange.has_list_price():
+            raise ImproperlyConfigured(
+                f"The price of model {exchange.model_name!r} is unknown, so a budget cannot count its calls. "
+                "Give the Agent price=(input, output), per million tokens."
+            )
+        return exchange
+
+    def _cost(self, exchange: "Exchange", tokens_in: int | None, tokens_out: int | None) -> Decimal | None:
+        if tokens_in is None or tokens_out is None:
+            return None
+        if self.price is None or self.price_is_borrowed:
+            listed = exchange.list_cost(tokens_in, tokens_out)
+            if listed is not None or self.price is None:
+                return listed
+        return (tokens_in * self.price[0] + tokens_out * self.price[1]) / 1_000_000
+
+    def _guess(self, exchange: "Exchange", instructions: str, messages: Sequence[Message]) -> Decimal | None:
+        sent = len(instructions) + sum(len(message["content"]) for message in messages)
+        return self._cost(exchange, sent // CHARACTERS_A_TOKEN + 1, exchange.received // CHARACTERS_A_TOKEN)
