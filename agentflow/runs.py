@@ -85,18 +85,13 @@ def invoke(
 ) -> Run:
     """Starts a run and moves it in this process, until nothing can move now. A failed step gives a failed run."""
     inline.refuse_transaction("invoke")
-    with inline.quietly():
-        run = start(graph, input, **start_options)
-        inline.work(run, on_event)
-    return _fresh(run)
+    return _fresh(inline.invoke(lambda: start(graph, input, **start_options), on_event))
 
 
 def advance(run: Run, *, on_event: Callable[[Event], object] | None = None) -> Run:
     """Moves a run in this process, until nothing can move now. `on_event` gets the events from here on."""
     inline.refuse_transaction("advance")
-    run = _fresh(run)
-    with inline.quietly():
-        inline.work(run, on_event, after=run.root.seq if on_event else 0)
+    inline.advance(_fresh(run), on_event)
     return _fresh(run)
 
 

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from django.db.models import F
 
-from agentflow.engine import inline, sweep
+from agentflow.engine import inline
 from agentflow.graph.nodes import Target, name_of
 from agentflow.graph.policies import seconds
 from agentflow.models import Checkpoint, PendingResponse, Run
@@ -19,9 +19,7 @@ def drain(*, advance: timedelta | float = timedelta(0)) -> None:
     if earlier := seconds(advance, "advance"):
         Run.objects.exclude(due=None).update(due=F("due") - earlier)
         PendingResponse.objects.filter(status="open").update(due_at=F("due_at") - timedelta(seconds=earlier))
-    with inline.quietly():
-        sweep.block_waiting()
-        inline.work(None)
+    inline.drain()
 
 
 def assert_path(run: Run, expected: Sequence[Target]) -> None:

@@ -153,8 +153,8 @@ def draft(
     pauses = False
     if way:
         fields |= {**heading(visit.plan, way), **NEW_VISIT, "visit": run.visit + 1}
-        if node and kind != "edit":
-            fields["steps"] = run.steps + 1
+        if node:
+            fields |= {"steps": run.steps + 1, "error": "", "traceback": ""}
             if pauses := is_breakpoint(run, "pause_after", node):
                 fields["memo"] = dumps({"pause": f"Paused after {run._path(node)}"})
     is_event = kind in ("step", "skip", "join") or (kind == "input" and not is_child_input)

@@ -4,7 +4,6 @@ import time
 from collections.abc import Collection
 from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import Any
 from uuid import UUID
 
 from django.db import transaction
@@ -21,10 +20,11 @@ status = CASE WHEN status = 'waiting' THEN status ELSE 'running' END
 WHERE id {among} RETURNING {columns}"""
 
 
-def claim(limit: int, *, queue: str | None = None, root: UUID | None = None) -> list[Run]:
-    """The runs that have been due longest, on one queue, in one tree, or anywhere."""
+def claim(limit: int, *, queue: str = "", root: UUID | None = None) -> list[Run]:
+    """The runs that have been due longest, on one queue or in one tree."""
     now = time.time()
-    where, params = _due(now, queue, root)
+    where = "root_id = %s AND due <= %s" if root else "queue = %s AND due <= %s"
+    params = [db.table(Run).param("id", root) if root else queue, now]
     due = f"SELECT id FROM agentflow_run WHERE {where} ORDER BY due LIMIT {limit}"
     if db.is_postgres():
         sql = _CLAIM.replace("{among}", f"= ANY(ARRAY({due} FOR NO KEY UPDATE SKIP LOCKED))")
@@ -37,12 +37,6 @@ def claim(limit: int, *, queue: str | None = None, root: UUID | None = None) -> 
         for pk in expired:
             _honour_heartbeat_file(pk)
         return db.fetch_runs(_CLAIM.replace("{among}", f"IN ({due})"), [time.time() + setting("LEASE"), *params])
-
-
-def _due(now: float, queue: str | None, root: UUID | None) -> tuple[str, list[Any]]:
-    if root:
-        return "root_id = %s AND due <= %s", [db.table(Run).param("id", root), now]
-    return ("due <= %s", [now]) if queue is None else ("queue = %s AND due <= %s", [queue, now])
 
 
 def next_due(queue: str) -> float | None:

@@ -81,8 +81,6 @@ def retry(tree: Tree, run: Run, budget: Decimal | None) -> None:
     parents = {one.parent_id for one in failed}
     for one in failed:
         if one.pk not in parents:
-            if pending := questions.open_on(one):  # it failed while its deadline was being followed
-                questions.close(tree, pending, "withdrawn")
             checkpoints.remember(tree, one, failures=None, recoveries=None)
             tree.set(one, crashes=0, error="", traceback="", ended_at=None)
             tree.log(one, "resumed", {"reason": "Retried"})

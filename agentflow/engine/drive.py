@@ -110,9 +110,10 @@ def _leave(visit: Visit) -> Visit:
     """Starts the branches that were chosen, or first chooses the way if that is still to do."""
     run, plan = visit.run, visit.plan
     source = plan.current_name(run.node)
-    chosen = tuple(map(plan.current_name, visit.frame.following))
-    if run.phase == SPLIT and chosen and set(chosen) <= set(plan.split(source).targets.values()):
-        return children.split(visit, chosen)
+    if run.phase == SPLIT and (split := plan.split(source)).kind == "parallel":
+        chosen = visit.frame.following
+        if chosen and set(chosen) <= set(split.targets.values()):
+            return children.split(visit, chosen)
     way = checkpoints.out_of(plan, source, visit.frame.state)
     if way.phase == SPLIT:
         return children.split(visit, way.following)

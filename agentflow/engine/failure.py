@@ -9,7 +9,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from agentflow.conf import setting
-from agentflow.engine import budgets, checkpoints, db, status
+from agentflow.engine import budgets, checkpoints, db, questions, status
 from agentflow.engine.checkpoints import Visit
 from agentflow.engine.commit import commit, in_step_transaction
 from agentflow.engine.context import current_step
@@ -61,13 +61,17 @@ def stop(claimed: Run, error: BaseException, journal: Journal | None = None, *, 
             status.block(tree, run, str(error))
         elif isinstance(error, Contended):
             _try_again(tree, run, error, 0)
-        elif (lost or db.is_crash(error)) and run.crashes + 1 < setting("MAX_CRASHES") and run.leased:
+        elif (lost or db.is_crash(error)) and not run.leased:
+            tree.set(run, due=time.time())  # only its timer was being rung
+        elif (lost or db.is_crash(error)) and run.crashes + 1 < setting("MAX_CRASHES"):
             tree.set(run, crashes=run.crashes + 1)
             _try_again(tree, run, error, 0)
         else:
             logger.warning("Run %s failed at %r with %s.", run.pk, run._path(run.node), type(error).__name__)
-            tree.set(run, attempt=run.attempt + 1)
+            if not run.leased and (pending := questions.open_on(run)):
+                questions.close(tree, pending, "withdrawn")
             status.fail(tree, run, describe(error), _traceback(error))
+            tree.set(run, attempt=run.attempt + 1)
     return run
 
 
@@ -120,7 +124,7 @@ def _retry_after(error: Any) -> float:
     with suppress(TypeError, ValueError):
         wait = parsedate_to_datetime(str(asked)).timestamp() - time.time()
     with suppress(TypeError, ValueError):
-        wait = float(asked)
+        wait = float(str(asked))
     return min(wait, _LONGEST_RETRY_AFTER) if wait > 0 else 0.0
 
 

@@ -1,5 +1,6 @@
 """Does due work in the calling thread, with no worker."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,13 +11,19 @@ from agentflow.engine.drive import drive
 from agentflow.engine.lease import Lease, keeper
 from agentflow.errors import Conflict
 from agentflow.models import Run
-from agentflow.models.event import read_events
+from agentflow.models.event import Event, read_events
+
+Listener = Callable[[Event], object]
+_POLL = 0.02
 
 
 class _ReportingLease(Lease):
     def __init__(self, run: Run, report: Callable[[], None], *, shared: bool) -> None:
         super().__init__(run, shared=shared)
         self._report = report
+
+    def report(self) -> None:
+        self._report()
 
     def turn_is_over(self) -> bool:
         self._report()
@@ -32,43 +39,73 @@ def refuse_transaction(verb: str) -> None:
         )
 
 
-def work(run: Run | None, on_event: Callable[[Any], object] | None = None, after: int = 0) -> None:
-    """Moves one run's tree, or all runs, until nothing is due."""
-    current: Any = db.connection()
-    shared = not current.in_atomic_block and not (current.vendor == "sqlite" and current.is_in_memory_db())
-    errors: list[Exception] = []
+def invoke(start: Callable[[], Run], on_event: Listener | None) -> Run:
+    with _quietly():
+        with db.writing():  # claimed as it is created, so that no worker takes it first
+            run = start()
+            claimed = claim.claim(1, root=run.pk)
+        driver = _Driver(run, on_event)
+        driver.work(claimed)
+        while driver.shared and Run.objects.filter(root=run.pk, due__isnull=False, leased=True).exists():
+            time.sleep(_POLL)  # a worker has taken some of its branches
+            driver.work()
+    return run
 
-    def report() -> None:
-        nonlocal after
-        while run and on_event and not errors:
-            events, position, _ = read_events(run, after)
-            if position == after:
+
+def advance(run: Run, on_event: Listener | None) -> None:
+    with _quietly():
+        driver = _Driver(run, on_event, after=run.root.seq)
+        sweep.unblock(root=run.root_id)
+        driver.work()
+
+
+def drain() -> None:
+    with _quietly():
+        sweep.block_waiting()
+        sweep.unblock()
+        while due := list(Run.objects.filter(due__lte=time.time()).order_by("due")):
+            for run in due:
+                _Driver(run, None).work()
+
+
+class _Driver:
+    """Moves one tree until nothing in it is due."""
+
+    def __init__(self, run: Run, on_event: Listener | None, after: int = 0) -> None:
+        current: Any = db.connection()
+        self.shared = not current.in_atomic_block and not (current.vendor == "sqlite" and current.is_in_memory_db())
+        self._run, self._on_event, self._after = run, on_event, after
+        self._error: Exception | None = None
+
+    def work(self, claimed: list[Run] | None = None) -> None:
+        while claimed := claimed or claim.claim(1, root=self._run.root_id):
+            lease = _ReportingLease(claimed.pop(), self._report, shared=self.shared)
+            if self.shared:
+                keeper.keep(lease)
+            try:
+                self._report()
+                drive(lease)
+            finally:
+                lease.abandon()
+        self._report()
+        if self._error:
+            raise self._error
+
+    def _report(self) -> None:
+        while self._on_event and not self._error:
+            events, position, _ = read_events(self._run, self._after)
+            if position == self._after:
                 return
-            after = position
+            self._after = position
             try:
                 for event in events:
-                    on_event(event)
+                    self._on_event(event)
             except Exception as error:  # the caller's fault, which must not fail the run
-                errors.append(error)
-
-    if run is None or run.status == "blocked" or run.parent_id:
-        sweep.unblock(root=run.root_id if run else None)
-    while claimed := claim.claim(1, root=run.root_id if run else None):
-        report()
-        lease = _ReportingLease(claimed[0], report, shared=shared)
-        if shared:
-            keeper.keep(lease)
-        try:
-            drive(lease)
-        finally:
-            lease.abandon()
-    report()
-    if errors:
-        raise errors[0]
+                self._error = error
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
+def _quietly() -> Iterator[None]:
     """Sends no wakes, so that workers do not race the caller. Their sweepers find whatever it leaves."""
     token = wake.muted.set(True)
     try:

@@ -1,11 +1,13 @@
 """What an attempt records that must outlive its rollback: events, `once` results and spend."""
 
 import threading
+from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
-from agentflow.engine import budgets, checkpoints
+from agentflow.engine import budgets, checkpoints, db
 from agentflow.engine.pool import aside
+from agentflow.engine.transactions import Contended, giving_way
 from agentflow.engine.tree import Tree, locked, owns
 from agentflow.models import Run
 
@@ -15,8 +17,10 @@ Entry = tuple[str, Any, Any]
 class Journal:
     """Entries go to the database on another connection while it is `live`, and otherwise when the step ends."""
 
-    def __init__(self, run: Run, *, live: bool) -> None:
-        self._run = run
+    def __init__(
+        self, run: Run, *, live: bool, holds_locks: Callable[[], bool] = bool, flushed: Callable[[], object] = bool
+    ) -> None:
+        self._run, self._holds_locks, self._flushed = run, holds_locks, flushed
         self.live = live
         self.unwritten: list[Entry] = []
         self._flushing = threading.Lock()
@@ -24,8 +28,9 @@ class Journal:
 
     def add(self, kind: str, name: Any, value: Any, *, wait: bool) -> None:
         self.unwritten.append((kind, name, value))
-        if wait and self.live:
-            aside(self._flush).result()
+        while wait and self.live and not aside(self._flush).result():
+            if self._holds_locks():
+                raise Contended
 
     def flush_soon(self) -> None:
         if self.live and self.unwritten and not self._scheduled:
@@ -37,13 +42,19 @@ class Journal:
         with self._flushing:
             self.live = False
 
-    def _flush(self) -> None:
+    def _flush(self) -> bool:
+        """Gives up if the tree stays locked: its holder may be waiting for the step, unseen by any deadlock check."""
         with self._flushing:
             self._scheduled = False
             if self.live and self.unwritten:
-                with locked(self._run) as (tree, run):
-                    count = self.write(tree, run)
+                try:
+                    with db.writing(), giving_way(), locked(self._run) as (tree, run):
+                        count = self.write(tree, run)
+                except Contended:
+                    return False
                 del self.unwritten[:count]
+                self._flushed()
+        return True
 
     def take(self) -> "Journal":
         """Moves the unwritten entries to a new journal, for another thread to write."""

@@ -37,6 +37,9 @@ class Lease:
     def turn_is_over(self) -> bool:
         return False
 
+    def report(self) -> None:
+        """Called when there may be new events."""
+
     def keep_connection(self) -> None:
         """Called before an atomic step."""
 

@@ -43,7 +43,7 @@ class Shift:
         self._in_flight: set[WorkerLease] = set()
         self._changed = threading.Event()
         self._closed_at: float | None = None
-        self._host_is_waiting = self._is_crowded = False
+        self._host_is_waiting = self._is_crowded = self._suspect_has_started = False
         self._suspect: WorkerLease | None = None
         self._asked_for_help = 0.0
 
@@ -98,8 +98,8 @@ class Shift:
         return is_held and not self._host_is_waiting
 
     def _claim(self) -> bool:
-        if self._suspect:
-            return self._run_suspect_alone(self._suspect)
+        if self._suspect and self._suspect_goes_first(self._suspect):
+            return True
         room = self._size - len(self._in_flight)
         if not self._may_claim():
             return False
@@ -124,11 +124,15 @@ class Shift:
             self._asked_for_help = time.monotonic()
             wake.send(self._queue)
 
-    def _run_suspect_alone(self, suspect: WorkerLease) -> bool:
+    def _suspect_goes_first(self, suspect: WorkerLease) -> bool:
         """A step that kills its process takes its neighbours with it, so a last attempt after crashes has none."""
         if not self._in_flight:
-            self._start(suspect)
-        return True
+            if self._suspect_has_started:
+                self._suspect = None
+            else:
+                self._start(suspect)
+            self._suspect_has_started = not self._suspect_has_started
+        return self._suspect is not None
 
     def _lease(self, run: Run) -> WorkerLease:
         lease = WorkerLease(run, self._turn_is_over, self._finished)
@@ -147,8 +151,6 @@ class Shift:
         return self._is_crowded and time.monotonic() - lease.started > TURN
 
     def _finished(self, lease: WorkerLease) -> None:
-        if lease is self._suspect:
-            self._suspect = None
         self._in_flight.discard(lease)
         self._changed.set()
 

@@ -6,6 +6,7 @@ import time
 from decimal import Decimal
 from typing import Any
 
+from django.db.models import Max
 from django.utils import timezone
 
 from agentflow.engine import checkpoints, db, fit, frames, status, threads
@@ -61,7 +62,8 @@ def start(
         run.memo = dumps({"input": writes, "version": plan.version})
         tree.add(run)
         if ahead:
-            tree.set(run, reason=threads.IN_LINE, position=ahead.position + 1)
+            last = threads.holders(run.graph, run.thread).aggregate(last=Max("position"))["last"]
+            tree.set(run, reason=threads.IN_LINE, position=last + 1)
         else:
             try:
                 frames.cache.put(begin(tree, Visit(run, plan, Frame()), transients).frame)
@@ -95,7 +97,7 @@ def _make_room(run: Run, if_busy: str, by: Any) -> Run | None:
     lock_thread(run.graph, run.thread)
     holders = threads.holders(run.graph, run.thread)
     if if_busy == "replace":
-        for holder in holders:
+        for holder in holders.order_by("-position"):  # from the back, so that none gets its turn
             with locked(holder, by) as (tree, current):
                 status.end(tree, current, "cancelled", f"Replaced by run {run.pk}")
         return None

@@ -48,7 +48,7 @@ class Attempt:
         self._timeout = seconds(visit.plan.timeout if node.timeout is None else node.timeout, "timeout")
         self._started = time.monotonic()
         self.deadline = self._started + self._timeout + (_ASYNC_GRACE if node.is_async else 0)
-        self.journal = Journal(visit.run, live=lease.shared)
+        self.journal = Journal(visit.run, live=lease.shared, holds_locks=self._holds_locks, flushed=lease.report)
         self._ctx = StepContext(visit, node, self.journal, estimate, self._started + self._timeout)
         self._transaction: StepTransaction | None = None
         self._ending = threading.Lock()  # taken once: by the step when it returns, or by the keeper at its timeout
@@ -71,12 +71,15 @@ class Attempt:
             self._stop()
             if isinstance(error, Fenced | KeyboardInterrupt):
                 raise error
-            if self._ctx._pauses:
-                return self._pause(self._ctx._pauses[0])
+            if pause := next((one for one in (*self._ctx._pauses, error) if isinstance(one, Pause)), None):
+                return self._pause(pause)
             return failure.record(self._visit, self._node, error, self.journal, lost=lost)
         except (Fenced, KeyboardInterrupt):
             self.journal.take().write_late()
             raise
+
+    def _holds_locks(self) -> bool:
+        return self._transaction is not None and self._transaction.is_used
 
     def _atomically(self) -> Visit:
         self._lease.keep_connection()

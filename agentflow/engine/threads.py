@@ -24,7 +24,7 @@ def runs_on(graph: str, thread: str) -> QuerySet[Run]:
 
 def holders(graph: str, thread: str) -> QuerySet[Run]:
     """The runs that keep the thread busy, newest first."""
-    return runs_on(graph, thread).filter(released=False, status__in=UNFINISHED).order_by("-position", "-created_at")
+    return runs_on(graph, thread).filter(released=False, status__in=UNFINISHED).order_by("-created_at", "-id")
 
 
 def leave(tree: Tree, *, release: bool) -> None:

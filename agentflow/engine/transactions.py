@@ -4,7 +4,7 @@ import os
 import socket
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 from django.db import OperationalError, transaction
@@ -24,7 +24,23 @@ _YIELD_TO_CALLERS = (
 
 
 class Contended(BaseException):
-    """The commit waited too long for a lock, and gave way in case it was one side of a deadlock."""
+    """The step waited too long for its run's lock, and gave way in case it was one side of a deadlock."""
+
+    def __str__(self) -> str:
+        return "another transaction held the run, so the step gave way"
+
+
+@contextmanager
+def giving_way() -> Iterator[None]:
+    """For the rest of the transaction, waits for a lock only half as long as PostgreSQL takes to pick a victim."""
+    if db.is_postgres():
+        db.query(_YIELD_TO_CALLERS, ())
+    try:
+        yield
+    except OperationalError as error:
+        if db.sqlstate(error) == "55P03":
+            raise Contended from None
+        raise
 
 
 class StepTransaction:
@@ -97,19 +113,9 @@ class StepTransaction:
             return True
         return self._begun if self._is_sqlite else bool(current.connection.info.transaction_status)
 
-    @contextmanager
-    def fencing(self) -> Iterator[None]:
+    def fencing(self) -> AbstractContextManager[None]:
         """A caller may hold our run and want a row that the step holds. The step then loses, and not the caller."""
-        if self._is_sqlite or self._nested:
-            yield
-            return
-        db.query(_YIELD_TO_CALLERS, (), self._connection)
-        try:
-            yield
-        except OperationalError as error:
-            if db.sqlstate(error) == "55P03":
-                raise Contended from None
-            raise
+        return nullcontext() if self._nested else giving_way()
 
     def abort(self) -> None:
         """Ends the session from another thread, so that a step which will not return loses its locks."""

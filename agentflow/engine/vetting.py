@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from django.core.exceptions import ValidationError
-from django.forms import MultiWidget
+from django.forms import MultiValueField
 
 from agentflow.engine import checkpoints, guards
 from agentflow.engine.checkpoints import Visit
@@ -61,7 +61,7 @@ def _through_form(
     view = visit.view(shown)
     data = {**{name: view[name] for name in form_class.base_fields if name in view}, **given}
     for name, field in form_class.base_fields.items():
-        if isinstance(field.widget, MultiWidget) and name in data:
+        if isinstance(field, MultiValueField) and name in data:
             parts = field.widget.decompress(data[name])
             data |= {name + suffix: part for suffix, part in zip(field.widget.widgets_names, parts, strict=False)}
     form = form_class(data=data)
@@ -75,7 +75,8 @@ def _check(review: Review, view: Mapping[str, Any], errors: Errors) -> None:
     try:
         evaluate(review.check, view)
     except ValidationError as error:
-        for name, messages in (error.message_dict if hasattr(error, "error_dict") else {"__all__": error}).items():
+        found = error.message_dict if hasattr(error, "error_dict") else {"__all__": error.messages}
+        for name, messages in found.items():
             errors[name] += messages
     except (InvalidState, MissingInput) as error:
         errors["__all__"].append(str(error))

@@ -1,5 +1,3 @@
-from typing import ClassVar
-
 from django.conf import settings
 from django.db import models
 
@@ -17,7 +15,7 @@ class Assignee(models.Model):
     group = models.CharField(max_length=150, default="", db_index=True)
     current = models.BooleanField(default=True)
 
-    objects: ClassVar[Primary["Assignee"]] = Primary()
+    objects = Primary["Assignee"]()
 
     class Meta:
         base_manager_name = "objects"

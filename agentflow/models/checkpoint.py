@@ -1,5 +1,5 @@
 from datetime import timedelta
-from typing import Any, ClassVar
+from typing import Any
 
 from django.db import models
 from django.utils.translation import gettext_lazy as _
@@ -46,7 +46,7 @@ class Checkpoint(models.Model):
     delta = models.TextField()
     snapshot = models.TextField(null=True)  # noqa: DJ001  the whole state, where it shortens loading
 
-    objects: ClassVar[Primary["Checkpoint"]] = Primary()
+    objects = Primary["Checkpoint"]()
 
     class Meta:
         verbose_name = _("checkpoint")

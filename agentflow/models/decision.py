@@ -1,4 +1,4 @@
-from typing import Any, ClassVar
+from typing import Any
 
 from django.conf import settings
 from django.db import models
@@ -19,7 +19,7 @@ class Decision(models.Model):
     created_at = models.DateTimeField(_("time"))
     changed = models.TextField(default="{}")
 
-    objects: ClassVar[Primary["Decision"]] = Primary()
+    objects = Primary["Decision"]()
 
     class Meta:
         base_manager_name = "objects"

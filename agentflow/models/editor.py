@@ -1,5 +1,3 @@
-from typing import ClassVar
-
 from django.conf import settings
 from django.db import models
 
@@ -12,7 +10,7 @@ class Editor(models.Model):
     root = models.ForeignKey("agentflow.Run", related_name="+", **LINK)
     user = models.ForeignKey(settings.AUTH_USER_MODEL, models.CASCADE, related_name="+")
 
-    objects: ClassVar[Primary["Editor"]] = Primary()
+    objects = Primary["Editor"]()
 
     class Meta:
         base_manager_name = "objects"

@@ -1,4 +1,4 @@
-from typing import Any, ClassVar
+from typing import Any
 
 from django.conf import settings
 from django.db import models
@@ -26,7 +26,7 @@ class Event(models.Model):
     by = models.ForeignKey(settings.AUTH_USER_MODEL, models.SET_NULL, null=True, related_name="+", db_index=False)
     created_at = models.DateTimeField()
 
-    objects: ClassVar[Primary["Event"]] = Primary()
+    objects = Primary["Event"]()
 
     class Meta:
         base_manager_name = "objects"

@@ -1,4 +1,4 @@
-from typing import Any, ClassVar
+from typing import Any
 
 from django.db import models
 from django.db.models import Q
@@ -44,7 +44,7 @@ class PendingResponse(models.Model):
     shown = models.TextField(default="{}")
     terms = models.TextField(default="{}")
 
-    objects: ClassVar[Primary["PendingResponse"]] = Primary()
+    objects = Primary["PendingResponse"]()
 
     class Meta:
         verbose_name = _("response")

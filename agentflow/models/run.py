@@ -1,5 +1,5 @@
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
 from django.conf import settings
@@ -98,7 +98,7 @@ class Run(models.Model):
     leased = models.BooleanField(default=False)
     token = models.IntegerField(default=0)  # raised by each claim and each takeover, to fence out the last owner
 
-    objects: ClassVar[Primary["Run"]] = Primary()
+    objects = Primary["Run"]()
 
     class Meta:
         verbose_name = _("run")
@@ -108,6 +108,7 @@ class Run(models.Model):
         permissions = (("fork_run", "Can edit and fork run"),)
         indexes = (
             models.Index(name="agentflow_run_due", fields=["queue", "due"], condition=Q(due__isnull=False)),
+            models.Index(name="agentflow_run_due_in_tree", fields=["root", "due"], condition=Q(due__isnull=False)),
             models.Index(name="agentflow_run_status", fields=["status", "graph"]),
             models.Index(
                 name="agentflow_run_thread",

@@ -1,5 +1,3 @@
-from typing import ClassVar
-
 from django.db import models
 
 from agentflow.models.base import Primary
@@ -11,7 +9,7 @@ class Structure(models.Model):
     digest = models.CharField(primary_key=True, max_length=32)
     content = models.TextField()
 
-    objects: ClassVar[Primary["Structure"]] = Primary()
+    objects = Primary["Structure"]()
 
     class Meta:
         base_manager_name = "objects"

@@ -1,5 +1,3 @@
-from typing import ClassVar
-
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
@@ -21,7 +19,7 @@ class Tag(models.Model):
     checkpoint = models.ForeignKey(Checkpoint, related_name="+", db_index=False, **LINK)
     created_at = models.DateTimeField(_("time"))
 
-    objects: ClassVar[Primary["Tag"]] = Primary()
+    objects = Primary["Tag"]()
 
     class Meta:
         verbose_name = _("tag")
@@ -35,4 +33,4 @@ class Tag(models.Model):
 
     def history(self) -> list[Checkpoint]:
         """The checkpoints that lead to the tagged one, oldest first."""
-        return self.checkpoint._history()
+        return list(self.checkpoint._history())
