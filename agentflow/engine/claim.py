@@ -33,10 +33,12 @@ def claim(limit: int, *, queue: str = "", root: UUID | None = None) -> list[Run]
     if not found:
         return []
     expired = [UUID(pk) for pk, leased in found if leased]
+    among = f"IN ({', '.join(['%s'] * len(found))}) AND due <= %s"
     with db.writing() if expired else nullcontext():
         for pk in expired:
             _honour_heartbeat_file(pk)
-        return db.fetch_runs(_CLAIM.replace("{among}", f"IN ({due})"), [time.time() + setting("LEASE"), *params])
+        params = [time.time() + setting("LEASE"), *(pk for pk, _ in found), now]
+        return db.fetch_runs(_CLAIM.replace("{among}", among), params)
 
 
 def next_due(queue: str) -> float | None:

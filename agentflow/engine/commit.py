@@ -38,15 +38,15 @@ def commit(visit: Visit, checkpoint: Draft, journal: Journal | None = None) -> V
     return visit
 
 
-def in_step_transaction(step: StepTransaction, work: Callable[[], T], finish: Callable[[T], Visit]) -> Visit:
+def in_step_transaction(run: Run, step: StepTransaction, work: Callable[[], T], finish: Callable[[T], Visit]) -> Visit:
     """Calls the graph's code, then a fenced `finish`, so that both commit or neither does."""
     moved = None
     try:
         with step.open():
             result = work()
             if step.is_used:
-                with step.fencing():
-                    moved = finish(result)
+                step.lock(run)
+                moved = finish(result)
     except Exception as error:
         if not step.committed:
             raise

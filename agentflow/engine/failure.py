@@ -113,7 +113,7 @@ def _recover(visit: Visit, node: Node, on_error: Any, error: BaseException, jour
             _try_again(tree, run, error, 0)
         return moved
 
-    return in_step_transaction(StepTransaction(journal.hold), decide, finish)
+    return in_step_transaction(visit.run, StepTransaction(journal.hold), decide, finish)
 
 
 def _retry_after(error: Any) -> float:

@@ -55,7 +55,7 @@ def invoke(start: Callable[[], Run], on_event: Listener | None) -> Run:
 def advance(run: Run, on_event: Listener | None) -> None:
     with _quietly():
         driver = _Driver(run, on_event, after=run.root.seq)
-        sweep.unblock(root=run.root_id)
+        sweep.unblock(run.root_id)
         driver.work()
 
 

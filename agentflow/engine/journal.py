@@ -5,12 +5,15 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
+from django.db import OperationalError
+
 from agentflow.engine import budgets, checkpoints, db
 from agentflow.engine.pool import aside
-from agentflow.engine.transactions import Contended, giving_way
+from agentflow.engine.transactions import Contended
 from agentflow.engine.tree import Tree, locked, owns
 from agentflow.models import Run
 
+_PATIENCE, _LOCK_NOT_AVAILABLE = "500ms", "55P03"
 Entry = tuple[str, Any, Any]
 
 
@@ -48,9 +51,11 @@ class Journal:
             self._scheduled = False
             if self.live and self.unwritten:
                 try:
-                    with db.writing(), giving_way(), locked(self._run) as (tree, run):
+                    with locked(self._run, patience=_PATIENCE) as (tree, run):
                         count = self.write(tree, run)
-                except Contended:
+                except OperationalError as error:
+                    if db.sqlstate(error) != _LOCK_NOT_AVAILABLE:
+                        raise
                     return False
                 del self.unwritten[:count]
                 self._flushed()

@@ -13,7 +13,7 @@ from django_q.models import OrmQ
 from django_q.signing import SignedPackage
 
 from agentflow.conf import setting
-from agentflow.engine import claim, db, wake
+from agentflow.engine import claim, db, sweep, wake
 from agentflow.engine.drive import drive
 from agentflow.engine.lease import WorkerLease, keeper
 from agentflow.engine.pool import close, pool
@@ -23,12 +23,17 @@ logger = logging.getLogger("agentflow")
 LINGER = 2 * wake.WINDOW
 TURN = 0.25  # how long one run keeps a thread while others are waiting for one
 SLICE = 1.0  # how long the host's own tasks wait, when no step is slow
-LONGEST = 30.0
-BLIND_SLICE = 5.0  # for brokers that cannot show whether the host's tasks are waiting
+LONG_SLICE = 5.0  # the same where the broker cannot show them. A worker also notices a shutdown only between shifts
+OVERTIME = 30.0  # how long a shift that slow steps hold open keeps claiming, if the host has nothing waiting
 _QUICKEST_POLL, _SLOWEST_POLL = 0.01, 0.1
 
 
+_last_ended = 0.0
+
+
 def work(sent: float) -> None:
+    if sent + wake.WINDOW < _last_ended:
+        return  # it queued up behind an earlier shift, which did its work
     pool.keeps = True
     # Polling for a window after the message was sent is what lets its sender skip further ones meanwhile.
     Shift(wake.own_queue(), linger=min(max(sent + LINGER - time.time(), 0), LINGER)).run()
@@ -48,11 +53,13 @@ class Shift:
         self._asked_for_help = 0.0
 
     def run(self) -> None:
+        global _last_ended
         wake.local_shift[self._queue] = self._nudge
         try:
             self._work()
         finally:
             del wake.local_shift[self._queue]
+        _last_ended = time.time()
         if self._closed_at is not None or self._changed.is_set():
             due = claim.next_due(self._queue)
             if due is not None and due <= time.time():
@@ -84,18 +91,17 @@ class Shift:
             return
         self._checked = now
         self._host_is_waiting = _host_is_waiting()
-        if self._closed_at is None and (
-            self._host_is_waiting or now - self._started > (LONGEST if _sees_broker() else BLIND_SLICE)
-        ):
+        if self._closed_at is None and (self._host_is_waiting or now - self._started > LONG_SLICE):
             self._closed_at = now
 
     def _may_claim(self) -> bool:
         if self._closed_at is None:
             return True
-        # A slow step from before closing holds the worker anyway, so other runs need not wait behind it.
-        closed_at = self._closed_at
-        is_held = time.monotonic() - closed_at > TURN and any(one.started < closed_at for one in [*self._in_flight])
-        return is_held and not self._host_is_waiting
+        # While a slow step holds the worker anyway, other runs need not wait behind it.
+        now = time.monotonic()
+        is_free = _sees_broker() and not self._host_is_waiting and now - self._started < OVERTIME
+        slow_if_before = now - SLICE if is_free else self._closed_at
+        return now - self._closed_at > TURN and any(one.started < slow_if_before for one in [*self._in_flight])
 
     def _claim(self) -> bool:
         if self._suspect and self._suspect_goes_first(self._suspect):
@@ -107,6 +113,7 @@ class Shift:
             due = claim.next_due(self._queue)
             self._note_crowding(due is not None and due <= time.time())
             return False
+        sweep.unblock_for_shift(room)
         runs = claim.claim(room, queue=self._queue)
         for run in runs:
             if not _is_suspect(run):

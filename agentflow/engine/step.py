@@ -84,7 +84,8 @@ class Attempt:
     def _atomically(self) -> Visit:
         self._lease.keep_connection()
         self._transaction = StepTransaction(self.journal.hold)
-        return in_step_transaction(self._transaction, self._work, partial(commit, self._visit, journal=self.journal))
+        finish = partial(commit, self._visit, journal=self.journal)
+        return in_step_transaction(self._visit.run, self._transaction, self._work, finish)
 
     def _work(self) -> Draft:
         return self._draft(self._call(self._arguments()))

@@ -4,9 +4,13 @@ import logging
 import multiprocessing
 import threading
 import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 from uuid import UUID
 
+from django.db.models import QuerySet
 from django_q.conf import Conf
 
 from agentflow.engine import claim, fit, questions, status, wake
@@ -18,7 +22,9 @@ from agentflow.models.run import ENTER, JOIN, RETURN, UNFINISHED
 
 logger = logging.getLogger("agentflow")
 TICK = 0.5
-_REPEAT_WAKE_AFTER, _UNBLOCK_EVERY = 2.0, 5.0
+_REPEAT_WAKE_AFTER, _UNBLOCK_EVERY = 2.0, 1.0
+_fitting: deque[Run] = deque()
+"""Blocked runs that this process can move. Its own shift frees them, or an old worker might claim them first."""
 
 
 def start_sweeper(**_: Any) -> None:
@@ -32,7 +38,7 @@ class Sweeper:
     def __init__(self) -> None:
         self._queue = wake.own_queue()
         self._has_checked_waiting = False
-        self._unblocked_at = self._woke_at = 0.0
+        self._unblock_at = self._woke_at = 0.0
         self._woke_for: float | None = None
         self._patience = _REPEAT_WAKE_AFTER
         self._misfits: set[tuple[UUID, int]] = set()
@@ -53,7 +59,7 @@ class Sweeper:
         """Returns how long to sleep. It never trusts the broker to hold a message: a dead cluster may have it."""
         if self._queue in wake.local_shift:
             return TICK
-        due, now = claim.next_due(self._queue), time.time()
+        due, now = 0.0 if _fitting else claim.next_due(self._queue), time.time()
         if due is None or due > now:
             return TICK if due is None else min(TICK, due - now)
         if due != self._woke_for:
@@ -70,9 +76,18 @@ class Sweeper:
         if not self._has_checked_waiting:
             block_waiting()
             self._has_checked_waiting = True
-        if time.monotonic() - self._unblocked_at > _UNBLOCK_EVERY:
-            self._misfits = unblock(known=self._misfits)
-            self._unblocked_at = time.monotonic()
+        started = time.monotonic()
+        if started < self._unblock_at:
+            return
+        found = list(_blocked_but_fitting(Run.objects.all(), self._misfits))
+        _fitting.clear()
+        for run in found:
+            if run.queue == self._queue and not questions.open_on(run):
+                _fitting.append(run)
+                self._woke_for = None
+            else:
+                _free(run)
+        self._unblock_at = time.monotonic() + max(_UNBLOCK_EVERY, 20 * (time.monotonic() - started))
 
 
 def block_waiting() -> None:
@@ -88,28 +103,38 @@ def block_waiting() -> None:
                         status.block(tree, run, str(error))
 
 
-def unblock(*, root: UUID | None = None, known: Any = frozenset()) -> set[tuple[UUID, int]]:
-    """Lets blocked runs that fit this code go on. Returns those that do not, which need no second look."""
-    blocked = Run.objects.filter(status="blocked")
-    misfits = set()
-    for pk, token in list((blocked.filter(root=root) if root else blocked).values_list("pk", "token")):
-        if (pk, token) in known:
-            misfits.add((pk, token))
-            continue
-        found = blocked.filter(pk=pk).first()
-        if found is None or _is_blocked_by_child(found):
-            continue
-        if fit.misfit(found):
-            misfits.add((pk, token))
-            continue
-        with locked(found) as (tree, run):
-            if run.token == found.token:
-                tree.log(run, "resumed", {"reason": "The code fits again"})
-                if pending := questions.open_on(run):
-                    questions.wait_for(tree, run, pending)
-                else:
-                    status.wake(tree, run)
-    return misfits
+def unblock(root: UUID | None = None) -> None:
+    """Lets the blocked runs that fit this code go on."""
+    for run in _blocked_but_fitting(Run.objects.filter(root=root) if root else Run.objects.all(), set()):
+        _free(run)
+
+
+def unblock_for_shift(count: int) -> None:
+    with suppress(IndexError):
+        for _ in range(count):
+            _free(_fitting.popleft())
+
+
+def _blocked_but_fitting(runs: QuerySet[Run], misfits: set[tuple[UUID, int]]) -> Iterator[Run]:
+    """`misfits` holds those that need no second look until they change, and is kept up to date."""
+    blocked = set(runs.filter(status="blocked").values_list("pk", "token"))
+    misfits &= blocked
+    for pk, token in sorted(blocked - misfits):
+        for run in Run.objects.filter(pk=pk, token=token):
+            if _is_blocked_by_child(run) or fit.misfit(run):
+                misfits.add((pk, token))
+            else:
+                yield run
+
+
+def _free(found: Run) -> None:
+    with locked(found) as (tree, run):
+        if run.token == found.token:
+            tree.log(run, "resumed", {"reason": "The code fits again"})
+            if pending := questions.open_on(run):
+                questions.wait_for(tree, run, pending)
+            else:
+                status.wake(tree, run)
 
 
 def _is_blocked_by_child(run: Run) -> bool:

@@ -3,44 +3,34 @@
 import os
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from django.db import OperationalError, transaction
+from django.db import transaction
 
 from agentflow.engine import db
 from agentflow.engine.tree import Fenced
+from agentflow.models import Run
 
 _FOR_UPDATE = "/* for update */"
 _LOCKING_FEATURES = [
     f"has_select_for_{feature}"
     for feature in ("update", "update_nowait", "update_skip_locked", "update_of", "no_key_update")
 ]
-_YIELD_TO_CALLERS = (
-    "SELECT set_config('lock_timeout', "
-    "(extract(epoch FROM current_setting('deadlock_timeout')::interval) * 500)::int::text, true)"
-)
+_TRY_LOCK = """SELECT CASE WHEN pg_try_advisory_xact_lock(%s)
+THEN EXISTS (SELECT FROM agentflow_run WHERE id = %s FOR NO KEY UPDATE SKIP LOCKED) ELSE false END"""
+_SHOULD_GIVE_WAY = """SELECT NOT EXISTS (SELECT FROM agentflow_run WHERE id = %s AND token = %s)
+OR EXISTS (SELECT FROM pg_locks WHERE NOT granted AND pg_backend_pid() = ANY(pg_blocking_pids(pid)))"""
+_PATIENCE = 0.25
 
 
 class Contended(BaseException):
-    """The step waited too long for its run's lock, and gave way in case it was one side of a deadlock."""
+    """Someone held the run's lock, and may have been waiting for one of the step's, so the step gave way."""
 
     def __str__(self) -> str:
         return "another transaction held the run, so the step gave way"
-
-
-@contextmanager
-def giving_way() -> Iterator[None]:
-    """For the rest of the transaction, waits for a lock only half as long as PostgreSQL takes to pick a victim."""
-    if db.is_postgres():
-        db.query(_YIELD_TO_CALLERS, ())
-    try:
-        yield
-    except OperationalError as error:
-        if db.sqlstate(error) == "55P03":
-            raise Contended from None
-        raise
 
 
 class StepTransaction:
@@ -113,9 +103,21 @@ class StepTransaction:
             return True
         return self._begun if self._is_sqlite else bool(current.connection.info.transaction_status)
 
-    def fencing(self) -> AbstractContextManager[None]:
-        """A caller may hold our run and want a row that the step holds. The step then loses, and not the caller."""
-        return nullcontext() if self._nested else giving_way()
+    def lock(self, run: Run) -> None:
+        """Takes the tree's locks by polling, which keeps the step out of PostgreSQL's choice of a deadlock's victim.
+
+        A caller may hold the run and want a row that the step holds. The step must then lose, and not the caller.
+        """
+        if self._is_sqlite or self._nested:
+            return
+        pause, look_at = 0.0005, time.monotonic() + _PATIENCE
+        while not db.query(_TRY_LOCK, [db.lock_key(run.graph, run.thread), run.root_id])[0][0]:
+            if time.monotonic() > look_at:
+                if db.query(_SHOULD_GIVE_WAY, [run.pk, run.token])[0][0]:
+                    raise Contended
+                look_at = time.monotonic() + _PATIENCE
+            time.sleep(pause)
+            pause = min(pause * 1.5, 0.02)
 
     def abort(self) -> None:
         """Ends the session from another thread, so that a step which will not return loses its locks."""

@@ -129,9 +129,11 @@ def _lock_run(pk: UUID, thread_key: int | None = None) -> Run:
 
 
 @contextmanager
-def locked(run: Run, by: Any = None) -> Iterator[tuple[Tree, Run]]:
+def locked(run: Run, by: Any = None, *, patience: str = "") -> Iterator[tuple[Tree, Run]]:
     """Locks the run's thread and tree, and gives the run as it is now."""
     with db.writing():
+        if patience and db.is_postgres():
+            db.query("SELECT set_config('lock_timeout', %s, true)", [patience])
         tree = Tree(_lock_run(run.root_id, db.lock_key(run.graph, run.thread)), by)
         yield tree, tree.get(run.pk)
         tree.close()

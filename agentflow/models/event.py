@@ -67,6 +67,6 @@ def _step_event(checkpoint: Checkpoint) -> Event:
     shared = ("root_id", "run_id", "seq", "node", "path", "attempt", "created_at")
     return Event(
         **{name: getattr(checkpoint, name) for name in shared},
-        kind="skipped" if checkpoint.kind == "skip" else "step",
+        kind={"input": "started", "skip": "skipped"}.get(checkpoint.kind, "step"),
         payload=dumps({"checkpoint": checkpoint.pk, "next": checkpoint.next, "update": checkpoint._plain_update()}),
     )

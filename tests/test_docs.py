@@ -1,0 +1,52 @@
+"""The manual's Python examples run, page by page, and its links lead somewhere."""
+
+import re
+import sys
+from types import ModuleType
+
+import pytest
+
+from tests import bank
+from tests.support.factories import AccountFactory, StaffFactory
+from tests.support.processes import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+# These need a scripted model or a web server, so they are run beside the tests of their subject.
+RUN_ELSEWHERE = {"agents.md", "skills.md", "orm-questions.md", "http.md"}
+EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+def name(page):
+    return str(page.relative_to(ROOT))
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page.name not in RUN_ELSEWHERE and EXAMPLE.search(page.read_text())], ids=name
+)
+def test_the_examples_run(page, db, monkeypatch):
+    module = ModuleType("example")
+    for alias, real in (("example", module), ("bank", bank), ("bank.models", bank.models)):
+        monkeypatch.setitem(sys.modules, alias, real)
+    vars(module).update(
+        INSTALLED_APPS=[],
+        urlpatterns=[],
+        account=AccountFactory(name="Acme", balance=10_000),
+        clerk=StaffFactory(username="clerk"),
+        ana=StaffFactory(username="ana", groups=["managers"]),
+        ben=StaffFactory(username="ben", groups=["managers"]),
+        cfo=StaffFactory(username="cfo", groups=["directors"]),
+    )
+    text = page.read_text()
+    for example in EXAMPLE.finditer(text):
+        at_its_line = "\n" * text.count("\n", 0, example.start(1)) + example[1]
+        exec(compile(at_its_line, page, "exec"), vars(module))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
+def test_the_links_lead_somewhere(page):
+    for path, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", EXAMPLE.sub("", page.read_text())):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if heading:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert heading in [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings]
