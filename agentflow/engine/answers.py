@@ -10,9 +10,19 @@ from agentflow.engine import budgets, checkpoints, db, fit, notify, questions, s
 from agentflow.engine.checkpoints import Visit, Way
 from agentflow.engine.tree import Tree
 from agentflow.engine.vetting import vet
-from agentflow.errors import AlreadyAnswered, Conflict, InvalidAnswer, InvalidState, NotAllowed, _Misfit, _suggest
+from agentflow.errors import (
+    AlreadyAnswered,
+    Conflict,
+    InvalidAnswer,
+    InvalidState,
+    MissingInput,
+    NotAllowed,
+    _Misfit,
+    _suggest,
+)
 from agentflow.graph.annotations import append
 from agentflow.graph.codec import dumps
+from agentflow.graph.functions import on_callers_values
 from agentflow.graph.review import APPROVE, REJECT, Answer, Review
 from agentflow.graph.state import Delta
 from agentflow.models import PendingResponse, Run, audience
@@ -44,7 +54,7 @@ def answer(
         _settle(tree, visit, pending, "answered", _record(tree, run, pending, decision, own, comment), own)
     except _Misfit as error:
         raise Conflict(f"The run does not fit the code. {error}") from None
-    except InvalidState as error:
+    except (InvalidState, MissingInput) as error:
         raise InvalidAnswer({error.key if error.key in terms.edit else "__all__": [str(error)]}) from None
     return pending
 
@@ -92,7 +102,8 @@ def _reopen(
     question.shown, question.terms = {**pending._plain_values(), **own}, terms
     if review:
         state = checkpoints.changed(visit, Delta(set=changes))
-        question = questions.compose(visit, review, pending.key, terms.role, state)
+        with on_callers_values("A function of the review"):
+            question = questions.compose(visit, review, pending.key, terms.role, state)
     quorum = max(terms.quorum, question.terms.quorum)
     if quorum == 1:
         return None

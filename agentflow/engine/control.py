@@ -10,6 +10,7 @@ from agentflow.engine.travel import note_editor
 from agentflow.engine.tree import Tree
 from agentflow.errors import Conflict, InvalidState
 from agentflow.graph.codec import dumps, loads
+from agentflow.graph.functions import on_callers_values
 from agentflow.models import Run
 from agentflow.models.run import ENDED, ENTER, UNFINISHED
 
@@ -57,7 +58,8 @@ def resume(tree: Tree, run: Run, update: Any, *, step: bool) -> None:
 
 def _apply(tree: Tree, run: Run, update: Any) -> None:
     visit = fit.adopt_for_verb(tree, run)
-    writer = visit.writer().update(update)
+    with on_callers_values("A reducer"):
+        writer = visit.writer().update(update)
     for name in writer.transients:
         raise InvalidState(f"{name!r} is Transient, so only a step can set it.", name)
     delta = writer.finish()

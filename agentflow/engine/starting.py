@@ -15,6 +15,7 @@ from agentflow.engine.frames import Frame
 from agentflow.engine.tree import Tree, lock_thread, locked
 from agentflow.errors import Conflict, ThreadBusy, _Misfit
 from agentflow.graph.codec import dumps, loads
+from agentflow.graph.functions import on_callers_values
 from agentflow.graph.nodes import START
 from agentflow.graph.plan import Plan
 from agentflow.graph.state import Delta, State
@@ -123,7 +124,8 @@ def begin(tree: Tree, visit: Visit, transients: dict[str, Any] | None = None) ->
     for name, plain in fit.upgraded(plan, memo["version"], dict(memo["input"])).items():
         if name not in plan.codec.stored:
             raise _Misfit(f"The run's input has the key {name!r}, which the state type no longer has.")
-        writer.replay(name, plain)
+        with on_callers_values("A reducer"):
+            writer.replay(name, plain)
     delta = writer.finish()
     state = checkpoints.changed(visit, delta, transients)
     delta.take, delta.set = upgrade.take, {**upgrade.set, **delta.set}

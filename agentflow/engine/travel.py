@@ -13,6 +13,7 @@ from agentflow.engine.frames import Frame
 from agentflow.engine.tree import Tree
 from agentflow.errors import Conflict, InvalidState, _Misfit, _suggest
 from agentflow.graph import validation
+from agentflow.graph.functions import on_callers_values
 from agentflow.graph.nodes import END, Target
 from agentflow.graph.state import Delta, State
 from agentflow.models import Checkpoint, Run
@@ -47,7 +48,8 @@ def plan_change(visit: Visit, changes: Any, goto: str | None = None) -> tuple[De
     state = checkpoints.changed(visit, delta)
     phase, node = (ENTER, goto) if goto else visit.frame.restart
     node = visit.plan.current_name(node)
-    return delta, state, checkpoints.into(node) if phase == ENTER else checkpoints.out_of(visit.plan, node, state)
+    with on_callers_values(f"The route after {node!r}"):
+        return delta, state, checkpoints.into(node) if phase == ENTER else checkpoints.out_of(visit.plan, node, state)
 
 
 def edit(tree: Tree, run: Run, changes: Any, target: Target | None) -> None:

@@ -10,7 +10,7 @@ from django.forms import MultiValueField
 from agentflow.engine import checkpoints, guards
 from agentflow.engine.checkpoints import Visit
 from agentflow.errors import InvalidAnswer, InvalidState, MissingInput, _suggest
-from agentflow.graph.functions import evaluate
+from agentflow.graph.functions import evaluate, on_callers_values
 from agentflow.graph.review import APPROVE, REJECT, Review
 from agentflow.graph.state import Delta, State, Writer
 from agentflow.graph.terms import Terms
@@ -73,7 +73,8 @@ def _through_form(
 
 def _check(review: Review, view: Mapping[str, Any], errors: Errors) -> None:
     try:
-        evaluate(review.check, view)
+        with on_callers_values("The review's check", expected=(ValidationError,)):
+            evaluate(review.check, view)
     except ValidationError as error:
         found = error.message_dict if hasattr(error, "error_dict") else {"__all__": error.messages}
         for name, messages in found.items():

@@ -2,11 +2,14 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
-from agentflow.errors import MissingInput
+from django.db import DatabaseError
+
+from agentflow.errors import AgentflowError, InvalidState, MissingInput
 from agentflow.graph.codec import RESERVED
 
 Function = Callable[..., Any]
@@ -43,6 +46,17 @@ def arguments(function: Function, state: Mapping[str, Any], ctx: object = None) 
 def evaluate(option: Any, state: Mapping[str, Any]) -> Any:
     """The value of an option that is either a constant or a function of state."""
     return option(**arguments(option, state)) if callable(option) else option
+
+
+@contextmanager
+def on_callers_values(what: str, expected: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+    """Surrounds the graph's own code inside a verb, where an error means that the values are refused."""
+    try:
+        yield
+    except (AgentflowError, DatabaseError, *expected):
+        raise
+    except Exception as error:
+        raise InvalidState(f"{what} raised {type(error).__name__} on these values. Try others.") from error
 
 
 def render(text: Any, state: Mapping[str, Any]) -> str:
