@@ -148,8 +148,9 @@ class _Loop:
         return recovery if recovery._again else Recover.result(self._with_outcome(recovery._update or {}))
 
     def _after_model(self, messages: list[Message]) -> str:
-        last = messages[-1]
-        return "goes on" if last["role"] == "assistant" and self._output.objection(last) else "answered"
+        """Reads only the messages, so that an edit or a fork here goes the way that they now say."""
+        replied = bool(messages) and messages[-1]["role"] == "assistant"
+        return "goes on" if replied and self._output.objection(messages[-1]) else "answered"
 
     def _check(self, messages: list[Message]) -> dict[str, Any]:
         """Sends what is wrong with the reply back to the model, and passes its valid calls on."""

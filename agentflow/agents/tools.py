@@ -2,12 +2,12 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, Any, get_type_hints
 
-from asgiref.sync import iscoroutinefunction
+from asgiref.sync import async_to_sync, iscoroutinefunction, sync_to_async
 from django.core.exceptions import ImproperlyConfigured
 from pydantic import ValidationError
 from typing_extensions import TypedDict
@@ -119,10 +119,12 @@ def function_callee(tool: Tool) -> Callee:
         return {**given, "ctx": _ToolContext(given["ctx"], tool.name)} if "ctx" in given else given
 
     def step(**given: Any) -> dict[str, Any]:
-        return _returned(function(**arguments(given)))
+        result = function(**arguments(given))
+        # A plain decorator hides that a function is async, and its work must not be reported undone.
+        return async_to_sync(_returned_later)(result) if inspect.isawaitable(result) else _returned(result)
 
     async def async_step(**given: Any) -> dict[str, Any]:
-        return _returned(await function(**arguments(given)))
+        return await _returned_later(function(**arguments(given)))
 
     action: Any = async_step if iscoroutinefunction(body) else step
     action.__signature__ = keyword_signature({**parameters.types, **({"ctx": Any} if "ctx" in signature else {})}, {})
@@ -153,6 +155,10 @@ def _parameters(owner: str, function: Any, chosen: list[inspect.Parameter]) -> P
 
 def _returned(value: Any) -> dict[str, Any]:
     return {"_outcome": {"status": "ok", "content": "Done." if value is None else as_text(value)}}
+
+
+async def _returned_later(result: Awaitable[Any]) -> dict[str, Any]:
+    return await sync_to_async(_returned)(await result)  # Reading a queryset queries.
 
 
 def report_failure(failure: Any) -> Recover | None:

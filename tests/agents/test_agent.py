@@ -175,6 +175,14 @@ def test_an_edit_that_parts_calls_from_results_still_gives_a_history_that_models
     assert history(model) == [["user-prompt"], ["tool-call"], ["tool-return"], ["text"], ["user-prompt"]]
 
 
+def test_an_edit_may_clear_a_chats_memory():
+    model = Script("Hello", "Who?")
+    say = chat(model)
+    assert runs.advance(runs.edit(say("I am Ann."), {"messages": []})).status == "completed"
+    say("Who am I?")
+    assert history(model) == [["user-prompt"]]
+
+
 def test_a_providers_reasoning_is_replayed_to_it():
     thought = ThinkingPart("Hm.", signature="signed", provider_name="acme")
     model = Script(ModelResponse([thought, TextPart("Let me add."), call("add", a=1)]), "Two")

@@ -1,5 +1,6 @@
 """Agents against a real HTTP client and an OpenAI-protocol server on loopback."""
 
+import threading
 from datetime import timedelta
 from decimal import Decimal
 
@@ -27,10 +28,12 @@ def texts(run):
     return [event.data for event in runs.stream(run, follow=False) if event.kind == "custom"]
 
 
-def test_a_model_call_holds_no_transaction_and_emits_each_piece(server, transactional_db):
-    server.replies = [stream("Hel", "lo")]
-    run = runs.invoke(agent(instructions=lambda ctx: f"Atomic: {connection.in_atomic_block}"), {"prompt": "Hi"})
-    assert (run.state["answer"], texts(run)) == ("Hello", ["Hel", "lo"])
+def test_a_model_call_holds_no_transaction_and_emits_text_while_the_reply_is_still_arriving(server, transactional_db):
+    seen, waited = threading.Event(), []
+    server.replies = [stream("Hel", lambda: waited.append(seen.wait(30)), "lo")]
+    assistant = agent(instructions=lambda ctx: f"Atomic: {connection.in_atomic_block}")
+    run = runs.invoke(assistant, {"prompt": "Hi"}, on_event=lambda event: event.kind == "custom" and seen.set())
+    assert (run.state["answer"], texts(run), waited) == ("Hello", ["Hel", "lo"], [True])
     assert [message["content"] for message in server.requests[0]["messages"]] == ["Atomic: False", "Hi"]
 
 

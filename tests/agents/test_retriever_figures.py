@@ -4,12 +4,16 @@ from datetime import UTC, date, datetime
 from decimal import Decimal as D
 
 import pytest
+from django.db import connection
 from django.db.models import Count, F
 from django.utils import timezone
 
 from agentflow.agents import Source
-from tests.agents.store.data import TOKEN, cond, retrieve, rows, total
-from tests.agents.store.models import Customer, Sale
+from agentflow.agents.orm.compiler import compile_query
+from agentflow.agents.orm.query import Query
+from agentflow.agents.orm.sources import Catalog
+from tests.agents.store.data import ANN, SOURCES, TOKEN, cond, retrieve, rows, total
+from tests.agents.store.models import Customer, Item, Label, Sale
 
 pytestmark = pytest.mark.usefixtures("store")
 
@@ -196,3 +200,23 @@ def test_a_listing_defaults_to_the_fields_with_one_value_a_row():
 def test_a_column_may_have_any_name():
     name = 'x"; DROP TABLE y; --'
     assert retrieve({"source": "sale", "aggregates": [total("count", name=name)]}).rows == [{name: 5}]
+
+
+@pytest.mark.sqlite
+def test_the_work_of_a_query_through_relations_grows_with_the_rows_and_no_faster():
+    query = Query(**summary("label", total("max", "sales__items__quantity")))
+
+    def instructions_after_adding(count):
+        sales = Sale.objects.bulk_create(Sale(seller="ann", total=1, made_at=timezone.now()) for _ in range(count))
+        Item.objects.bulk_create(Item(sale=sale, quantity=1, price=1) for sale in sales)
+        Label.objects.get(name="rush").sales.add(*sales)
+        ticks = []
+        connection.connection.set_progress_handler(lambda: ticks.append(1), 100)
+        try:
+            compile_query(query, Catalog(SOURCES, ANN)).fetch(1)
+        finally:
+            connection.connection.set_progress_handler(None, 0)
+        return len(ticks)
+
+    small = instructions_after_adding(100)
+    assert instructions_after_adding(300) < 5 * small

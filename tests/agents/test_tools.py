@@ -2,7 +2,7 @@
 
 from datetime import date, timedelta
 from decimal import Decimal
-from functools import partial
+from functools import partial, wraps
 from typing import Annotated, Literal
 
 import pytest
@@ -75,6 +75,17 @@ def test_a_tool_may_be_async_a_partial_or_named_like_the_agents_own_parts():
     invoke(script, tools=[model, fixed])
     assert script.heard()[:2] == ["p 2 True", "Opened a."]
     assert accounts() == {"a": 5}
+
+
+@pytest.mark.parametrize("decorate", [lambda fn: fn, lambda fn: wraps(fn)(lambda **arguments: fn(**arguments))])
+def test_an_async_tool_is_awaited_even_behind_a_decorator_and_may_return_a_queryset(decorate):
+    async def open_one(name: str):
+        await Account.objects.acreate(name=name, balance=0)
+        return Account.objects.values_list("name", flat=True)
+
+    model = Script(call("open_one", name="a"), "Done")
+    invoke(model, tools=[decorate(open_one)])
+    assert model.heard() == ['["a"]']
 
 
 def test_a_failed_call_rolls_back_alone_and_goes_back_to_the_model():

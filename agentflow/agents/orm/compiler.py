@@ -30,7 +30,7 @@ class Plan:
 
 def compile_query(query: Query, catalog: Catalog) -> Plan:
     scope = catalog.scope(query.source)
-    rows = catalog.rows(scope.model).using(catalog.database(scope))
+    rows = catalog.rows(scope.model, related=False).using(catalog.database(scope))
     if query.where:
         rows = rows.filter(compile_condition(query.where, scope.resolve))
     if query.having and not (query.group_by and query.aggregates):

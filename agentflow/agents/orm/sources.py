@@ -10,7 +10,7 @@ from typing import Any, cast
 
 from django.core.exceptions import EmptyResultSet, FieldDoesNotExist
 from django.db import models
-from django.db.models import ExpressionWrapper, F, ForeignObjectRel, OuterRef, QuerySet, Subquery
+from django.db.models import ExpressionWrapper, F, ForeignObjectRel, Func, OuterRef, QuerySet, Subquery, lookups
 from django.db.models.manager import BaseManager
 
 from agentflow.agents.orm.query import InvalidQuery
@@ -88,6 +88,15 @@ def _check_fields(rows: Rows, paths: Sequence[str]) -> None:
             if field.is_relation and not isinstance(forward, models.ForeignKey | models.ManyToManyField):
                 raise InvalidGraph(f"Source field {path!r}: generic and multi-column relations cannot be queried.")
             model = field.related_model if _is_relation(field, name) else None
+
+
+class _Unindexed(Func):
+    """Keeps SQLite from finding related rows by trying every visible key for each outer row, which is quadratic."""
+
+    template = "%(expressions)s"
+
+    def as_sqlite(self, compiler: Any, connection: Any, **extra: Any) -> Any:
+        return self.as_sql(compiler, connection, template="+%(expressions)s")
 
 
 @dataclass(frozen=True)
@@ -257,7 +266,7 @@ class Catalog:
     def database(self, scope: Scope) -> str:
         return self._by_table[scope.model._meta.concrete_model][1].db
 
-    def rows(self, model: type[models.Model], *, many: bool = False) -> Rows:
+    def rows(self, model: type[models.Model], *, related: bool = True, many: bool = False) -> Rows:
         """Each visible row of `model` exactly once, whatever joins, ordering or slice its queryset has."""
         listed = self.listed_rows(model)
         if listed is None:  # Reached by a listed path alone: it shows what `row.relation` would.
@@ -265,7 +274,9 @@ class Catalog:
         keys = listed.values("pk")
         rows: Rows = QuerySet(model).order_by()
         # Django turns a subquery that it knows to be empty into a bare NULL, which PostgreSQL cannot add up.
-        return rows.filter(pk__isnull=True) if _is_known_empty(keys) else rows.filter(pk__in=keys)
+        if _is_known_empty(keys):
+            return rows.filter(pk__isnull=True)
+        return rows.filter(lookups.In(_Unindexed("pk"), keys.query)) if related else rows.filter(pk__in=keys)
 
     def describe(self) -> str:
         lines = []
