@@ -102,3 +102,25 @@ def break_off(text, *, hang=False):
         handler.close_connection = True
 
     return reply
+
+
+def respond(*items):
+    """Streams whole output items in OpenAI's other protocol, which "openai:..." models speak."""
+
+    def reply(handler):
+        def send(kind, **fields):
+            handler.chunk(f"data: {json.dumps({'type': f'response.{kind}', 'sequence_number': 0, **fields})}\n\n")
+
+        response = {"id": "resp_1", "object": "response", "created_at": 1, "model": handler.body["model"], "output": []}
+        handler.begin()
+        send("created", response={**response, "status": "in_progress"})
+        for index, item in enumerate(items):
+            send("output_item.added", output_index=index, item={**item, "content": []})
+            for part in item.get("content", ()):
+                send("output_text.delta", output_index=index, content_index=0, item_id=item["id"], delta=part["text"])
+            send("output_item.done", output_index=index, item=item)
+        usage = {"input_tokens": 1000, "output_tokens": 100, "total_tokens": 1100}
+        send("completed", response={**response, "status": "completed", "output": items, "usage": usage})
+        handler.chunk("")
+
+    return reply

@@ -6,12 +6,13 @@ from decimal import Decimal
 
 import pytest
 from django.db import connection
+from pydantic_ai.models.fallback import FallbackModel
 
 from agentflow import Budget, Retry, register, runs
 from agentflow.agents import Agent
 from agentflow.testing import drain
 from tests.agents import worker_flows
-from tests.agents.openai_server import break_off, refuse, stream
+from tests.agents.openai_server import break_off, refuse, respond, stream
 from tests.bank.models import Ledger
 from tests.support.factories import AccountFactory
 from tests.support.processes import free_port
@@ -54,6 +55,32 @@ def test_a_streamed_tool_call_runs_and_its_result_goes_back(server, db):
     reply = run.state["messages"][-1]
     assert (reply["input_tokens"], reply["output_tokens"], reply["cost"]) == (1000, 100, "0.002")
     assert run.spent == 2 * ONE_CALL
+
+
+@pytest.mark.filterwarnings("ignore:Model .* is deprecated")
+def test_encrypted_reasoning_goes_back_to_the_provider_after_a_checkpoint(server, db):
+    def now() -> str:
+        return "noon"
+
+    thought = {"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": "sealed"}
+    asked = {"type": "function_call", "id": "fc_1", "call_id": "call_1", "name": "now", "arguments": "{}"}
+    text = {"type": "output_text", "text": "Noon.", "annotations": []}
+    server.replies = [
+        respond(thought, asked),
+        respond({"type": "message", "id": "msg_1", "role": "assistant", "content": [text]}),
+    ]
+    run = runs.invoke(agent("openai:gpt-5", tools=[now]), {"prompt": "Time?"})
+    assert (run.error, run.state["answer"], run.spent) == ("", "Noon.", 2 * ONE_CALL)
+    _, replayed, call, result = server.requests[1]["input"]
+    assert (replayed["encrypted_content"], call["call_id"], result["output"]) == ("sealed", "call_1", "noon")
+
+
+def test_fallback_models_are_each_tried_once_an_attempt(server, db):
+    server.replies = [refuse(503), refuse(503), refuse(503), stream("Hello")]
+    model = FallbackModel("openai-chat:first", "openai-chat:second")
+    run = runs.invoke(agent(model, retry=Retry(delay=0)), {"prompt": "Hi"})
+    assert (run.error, run.state["answer"]) == ("", "Hello")
+    assert [request["model"] for request in server.requests] == ["first", "second"] * 2
 
 
 def test_a_429_makes_one_call_an_attempt_and_waits_as_told(server, db):

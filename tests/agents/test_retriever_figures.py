@@ -171,6 +171,12 @@ def test_periods_follow_the_current_time_zone():
     assert found == [(date(2025, 1, 1), 1), (date(2025, 2, 1), 2)]
 
 
+def test_a_host_without_time_zones_gets_its_own_wall_clock(settings):
+    settings.USE_TZ = False
+    where = {"and": [cond("made_at", "gte", "2025-01-31"), cond("made_at", "lt", "2025-02-01T01:00+01:00")]}
+    assert rows(summary("sale", total("count"), where=where)) == [(1,)]
+
+
 def test_a_source_whose_queryset_joins_counts_each_row_once():
     sources = [Source(Sale.objects.filter(seller="ann", items__quantity__gte=1), ["total"])]
     assert rows(summary("sale", total("sum", "total")), sources) == [(D("240.20"),)]
