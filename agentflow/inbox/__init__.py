@@ -1,0 +1,1 @@
+"""The staff inbox, and the parts of it that the admin shares."""

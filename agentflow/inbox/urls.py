@@ -1,3 +1,9 @@
-from django.urls import URLPattern
+from django.urls import path
 
-urlpatterns: list[URLPattern] = []
+from agentflow.inbox import listing, review
+
+urlpatterns = [
+    path("", listing.inbox, name="inbox"),
+    path("<uuid:pk>/", review.review, name="review"),
+    path("<uuid:pk>/reassign/", review.reassign, name="reassign"),
+]

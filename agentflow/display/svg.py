@@ -1,0 +1,204 @@
+"""Draws a graph's `to_json()` as SVG, with a run's progress if there is one.
+
+Colours are presentation attributes: they serve a file on its own, pass a strict CSP, and yield to the pages' CSS.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+from unicodedata import east_asian_width
+
+from django.utils.html import escape
+from django.utils.safestring import SafeString, mark_safe
+from django.utils.text import Truncator
+from django.utils.translation import gettext as _
+from django.utils.translation import ngettext
+
+from agentflow.display.layout import Arrow, Box, Ends, Point, arrange
+
+_MARGIN, _PADDING, _HEADER, _HEIGHT, _ICON, _SELF_LOOP = 14, 16, 30, 34, 20, 26
+_INK, _LINE, _PAPER = "#24292f", "#8c959f", "#ffffff"
+_PERSON = "M0 -1a2.8 2.8 0 1 0 0 -5.6a2.8 2.8 0 0 0 0 5.6M-5 6a5 4.5 0 0 1 10 0z"
+_CLOCK = "M-6 0a6 6 0 1 0 12 0a6 6 0 0 0 -12 0M0 -3.5V0l2.5 1.5"
+_STACK = "M-6 -2h9v8h-9zM-3 -2v-3h9v8h-3"
+
+
+@dataclass
+class Marks:
+    """What a run has done, by path. A path is like "research/fetch"."""
+
+    visits: Mapping[str, int] = field(default_factory=dict)
+    taken: set[Ends] = field(default_factory=set)
+    active: Mapping[str, str] = field(default_factory=dict)
+    """The status of the run that is at each node."""
+    chosen: str = ""
+
+    def reached(self, path: str) -> bool:
+        return path in self.visits or path in self.active
+
+
+@dataclass
+class _Drawing:
+    width: float
+    height: float
+    markup: str
+
+
+def draw(structure: Mapping[str, Any], marks: Marks | None = None) -> SafeString:
+    drawing = _graph(structure, "", marks)
+    width, height = drawing.width + 2 * _MARGIN, drawing.height + 2 * _MARGIN
+    name = _text(_("Diagram of %(name)s") % {"name": structure["name"]})
+    return mark_safe(
+        f'<svg xmlns="http://www.w3.org/2000/svg" class="af-graph{" af-traced" if marks else ""}" role="img" '
+        f'aria-label="{name}" width="{width:.0f}" height="{height:.0f}" viewBox="0 0 {width:.0f} {height:.0f}" '
+        f'font-family="system-ui, sans-serif" font-size="13" text-anchor="middle" direction="ltr">'
+        f'<rect class="af-paper" width="100%" height="100%" fill="{_PAPER}"/>'
+        f"{_moved(drawing.markup, _MARGIN, _MARGIN)}</svg>"
+    )
+
+
+def _graph(structure: Mapping[str, Any], scope: str, marks: Marks | None) -> _Drawing:
+    nodes = {node["id"]: node for node in structure["nodes"]}
+    subgraphs = structure["subgraphs"]
+    # An agent may have dozens of tools, so on a run's page they open only once they are used.
+    opened = {
+        name: _graph(inner, f"{scope}{name}/", marks)
+        for name, inner in subgraphs.items()
+        if marks is None or len(subgraphs) == 1 or marks.reached(scope + name)
+    }
+    edges: dict[Ends, list[Mapping[str, Any]]] = {}
+    for edge in structure["edges"]:
+        if edge["source"] in nodes and edge["target"] in nodes:
+            edges.setdefault((edge["source"], edge["target"]), []).append(edge)
+    labels = {ends: _short(", ".join(one["label"] for one in same if one["label"])) for ends, same in edges.items()}
+    sizes = {name: _size(node, opened.get(name)) for name, node in nodes.items()}
+    beside = {name: _SELF_LOOP + _width(labels[name, name], 11) + 6 for name in nodes if (name, name) in edges}
+    layout = arrange(
+        sizes,
+        {ends: (_width(text, 11) + 8, 16) if text else (0, 0) for ends, text in labels.items() if ends[0] != ends[1]},
+        beside,
+    )
+    lines = []
+    for (source, target), same in edges.items():
+        is_taken = marks is not None and (scope + source, scope + target) in marks.taken
+        text = labels[source, target]
+        if source == target:
+            shape = _self_loop(layout.boxes[source], text)
+        else:
+            shape = _arrow(layout.arrows[source, target], text)
+        dashes = ' stroke-dasharray="4 3"' if same[0]["data"]["kind"] in ("route", "decision") else ""
+        classes = "af-edge af-taken" if is_taken else "af-edge"
+        lines.append((is_taken, f'<g class="{classes}" stroke-width="1.3"{dashes}>{shape}</g>'))
+    boxes = (_node(node, scope + name, layout.boxes[name], opened.get(name), marks) for name, node in nodes.items())
+    return _Drawing(layout.width, layout.height, "".join([*(line for _taken, line in sorted(lines)), *boxes]))
+
+
+def _icon(node: Mapping[str, Any]) -> str:
+    if node["type"] == "review" or node["data"].get("approval"):
+        return _PERSON
+    return {"sleep": _CLOCK, "subgraph": _STACK}.get(node["type"], "")
+
+
+def _name(node: Mapping[str, Any]) -> str:
+    return {"start": _("start"), "end": _("end")}.get(node["type"]) or _short(node["data"]["label"])
+
+
+def _size(node: Mapping[str, Any], inner: _Drawing | None) -> tuple[float, float]:
+    if node["type"] in ("start", "end"):
+        return _width(_name(node), 11) + 26, 22
+    width = max(84, _width(_name(node), 13) + 26 + (_ICON if _icon(node) else 0))
+    if inner:
+        return max(width, inner.width + 2 * _PADDING), inner.height + _HEADER + _PADDING
+    return width, _HEIGHT
+
+
+def _node(node: Mapping[str, Any], path: str, box: Box, inner: _Drawing | None, marks: Marks | None) -> str:
+    visits, status = (marks.visits.get(path, 0), marks.active.get(path, "")) if marks else (0, "")
+    is_terminal = node["type"] in ("start", "end")
+    classes = ["af-node", f"af-kind-{_text(node['type'])}"]
+    classes += ["af-open"] * bool(inner) + ["af-visited"] * bool(visits)
+    classes += ["af-active", f"af-{status}"] * bool(status) + ["af-chosen"] * bool(marks and marks.chosen == path)
+    title = [_name(node) if is_terminal else path]
+    title += [ngettext("%d visit", "%d visits", visits) % visits] if visits and not is_terminal else []
+    middle, icon = _HEADER / 2 if inner else box.height / 2, _icon(node)
+    parts = [
+        f"<title>{_text(', '.join(title))}</title>",
+        f'<rect width="{box.width:.1f}" height="{box.height:.1f}" rx="{11 if is_terminal else 8}" '
+        f'fill="{"#fff8e5" if icon == _PERSON and not inner else _PAPER if inner else "#f6f8fa"}" stroke="{_LINE}"/>',
+        f'<text x="{(box.width + (_ICON if icon else 0)) / 2:.1f}" y="{middle:.1f}" dy=".35em" fill="{_INK}" '
+        f'font-size="{11 if is_terminal else 13}">{_text(_name(node))}</text>',
+    ]
+    if icon:
+        left = (box.width - _width(_name(node), 13) - _ICON) / 2 + 6
+        parts.append(_moved(f'<path class="af-icon" d="{icon}" fill="none" stroke="{_INK}"/>', left, middle))
+    if status in ("running", "queued"):
+        parts.append(_moved('<circle r="9"/><path d="M0 -5a5 5 0 1 1 -5 5"/>', 1, 1, "af-busy"))
+    if visits > 1 and not is_terminal:
+        width = max(18, _width(str(visits), 11) + 8)
+        badge = f'<rect x="{-width / 2:.1f}" y="-9" width="{width:.1f}" height="18" rx="9"/>'
+        parts.append(_moved(f'{badge}<text dy=".35em" font-size="11">{visits}</text>', box.width - 2, 1, "af-visits"))
+    markup = f'<g class="{" ".join(classes)}" data-path="{_text(path)}">{"".join(parts)}</g>'
+    if inner:
+        markup += _moved(inner.markup, (box.width - inner.width) / 2, _HEADER)
+    return _moved(markup, box.x - box.width / 2, box.y - box.height / 2)
+
+
+def _arrow(arrow: Arrow, label: str) -> str:
+    *way, (x, y) = arrow.points
+    back = -6 if y > way[-1][1] else 6
+    if abs(y - way[-1][1]) < 6:
+        way.pop()
+    curve = f"M{_point(way[0])}{''.join(_curves([*way, (x, y + back)]))}"
+    return _line(curve, f"M{_point((x, y))}l-4 {back}h8z") + _label(label, arrow.label)
+
+
+def _curves(points: list[Point]) -> Iterator[str]:
+    for (x, y), (to_x, to_y) in pairwise(points):
+        middle = (y + to_y) / 2
+        yield f"C{_point((x, middle))} {_point((to_x, middle))} {_point((to_x, to_y))}"
+
+
+def _self_loop(box: Box, label: str) -> str:
+    right = box.x + box.width / 2
+    curve = f"M{_point((right, box.y + 8))}c{_SELF_LOOP + 4} 4 {_SELF_LOOP + 4} -20 6 -16"
+    centre = right + _SELF_LOOP + 4 + _width(label, 11) / 2, box.y
+    return _line(curve, f"M{_point((right, box.y - 8))}l6 -4v8z") + _label(label, centre)
+
+
+def _line(curve: str, head: str) -> str:
+    return (
+        f'<path class="af-line" d="{curve}" fill="none" stroke="{_LINE}"/>'
+        f'<path class="af-head" d="{head}" fill="{_LINE}"/>'
+    )
+
+
+def _label(text: str, centre: Point) -> str:
+    if not text:
+        return ""
+    width = _width(text, 11) + 4
+    plate = f'<rect x="{-width / 2:.1f}" y="-8" width="{width:.1f}" height="16" rx="4" fill="{_PAPER}"/>'
+    return _moved(f'{plate}<text dy=".35em" font-size="11" fill="#57606a">{_text(text)}</text>', *centre)
+
+
+def _moved(markup: str, x: float, y: float, css_class: str = "") -> str:
+    named = f' class="{css_class}"' if css_class else ""
+    return f'<g{named} transform="translate({_point((x, y))})">{markup}</g>'
+
+
+def _point(point: Point) -> str:
+    return f"{point[0]:.1f} {point[1]:.1f}"
+
+
+def _width(text: str, size: int) -> float:
+    """An estimate, since the font is the reader's."""
+    return size * sum(1 if east_asian_width(letter) in "WF" or letter in "mwMW" else 0.56 for letter in text)
+
+
+def _short(text: str) -> str:
+    return Truncator(text).chars(36, truncate="…")
+
+
+def _text(text: str) -> str:
+    """XML cannot hold control characters, even escaped."""
+    return escape("".join(letter if letter.isprintable() else " " for letter in text))

@@ -1,0 +1,169 @@
+"""Lays values out for people. All text is escaped here."""
+
+import dataclasses
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from typing import Any
+
+from django.db.models import Model
+from django.utils import formats, timezone
+from django.utils.html import escape, format_html
+from django.utils.safestring import SafeString, mark_safe
+from django.utils.translation import gettext as _
+from pydantic import BaseModel
+
+from agentflow.display import diff, words
+
+_MOST_COLUMNS, _DEEPEST = 8, 12
+_PIECES = {"same": "{}", "removed": "<del>{}</del>", "added": "<ins>{}</ins>"}
+_LISTS = (list, tuple, set, frozenset, deque)
+
+
+class Painter:
+    """Paints one value, or one change. It says so where it leaves something out, and sets `is_cut`."""
+
+    def __init__(self, row: Callable[[Model], SafeString], *, whole: bool = False) -> None:
+        self._row = row
+        self._parts, self._letters = (10**9, 10**9) if whole else (500, 50_000)
+        self.is_cut = False
+
+    def paint(self, value: Any, depth: int = 0) -> SafeString:
+        self._parts -= 1
+        if isinstance(value, Model):
+            return self._row(value)
+        if isinstance(value, Enum):
+            return self.paint(getattr(value, "label", value.value), depth)
+        fields = _fields(value)
+        if value is None or fields == {} or (isinstance(value, (str, *_LISTS)) and not value):
+            return _quiet(_("None") if value is None else _("Empty"))
+        if isinstance(value, Decimal):
+            return format_html('<span class="af-number">{}</span>', words.number(value))
+        if depth < _DEEPEST and fields is not None:
+            return self._record(fields, depth + 1)
+        if depth < _DEEPEST and isinstance(value, _LISTS):
+            return self._list(list(value), depth + 1)
+        return _prose(self._text(_scalar(value)))
+
+    def change(self, old: Any, new: Any) -> SafeString:
+        if type(old) is str and type(new) is str and (" " in old or " " in new):
+            return self.pieces(diff.by_word(old, new))
+        if isinstance(old, list) and isinstance(new, list):
+            if len(new) > len(old) and new[: len(old)] == old:
+                kept = _quiet(_("Added to the %s before:") % words.number(len(old))) if old else ""
+                return format_html("{}{}", kept, self.added(new[len(old) :]))
+            if all(type(item) is str for item in (*old, *new)):
+                return self.pieces(diff.by_word(*("\n".join(f"• {item}" for item in one) for one in (old, new))))
+        return format_html('<div class="af-swap"><del>{}</del><ins>{}</ins></div>', self.paint(old), self.paint(new))
+
+    def added(self, value: Any) -> SafeString:
+        return format_html('<div class="af-swap"><ins>{}</ins></div>', self.paint(value))
+
+    def removed(self, value: Any) -> SafeString:
+        return format_html('<div class="af-swap"><del>{}</del></div>', self.paint(value))
+
+    def pieces(self, pieces: Sequence[diff.Piece]) -> SafeString:
+        shown = []
+        for kind, text in pieces:
+            shown.append(format_html(_PIECES[kind], self._text(text)))
+            if self.is_cut:
+                break
+        return _prose(_joined(shown))
+
+    def _text(self, text: str) -> SafeString:
+        kept = text[: self._letters]
+        self._letters -= len(kept)
+        # A browser would drop NUL without a trace.
+        shown = escape(kept.replace("\x00", "␀"))
+        return shown if len(kept) == len(text) else format_html("{}… {}", shown, self._left_out(len(text) - len(kept)))
+
+    def _left_out(self, count: int) -> SafeString:
+        self.is_cut = True
+        return format_html('<span class="af-cut">{}</span>', _("%s more not shown") % words.number(count))
+
+    def _each(self, items: Sequence[Any], paint: Callable[[Any], SafeString], rest: str) -> SafeString:
+        def painted() -> Iterator[SafeString]:
+            for index, item in enumerate(items):
+                if self._parts <= 0:
+                    yield format_html(rest, self._left_out(len(items) - index))
+                    return
+                yield paint(item)
+
+        return _joined(painted())
+
+    def _record(self, fields: Mapping[str, Any], depth: int) -> SafeString:
+        def entry(name: str) -> SafeString:
+            return format_html("<dt>{}</dt><dd>{}</dd>", self._text(name), self.paint(fields[name], depth))
+
+        return format_html('<dl class="af-record">{}</dl>', self._each(list(fields), entry, "<dt></dt><dd>{}</dd>"))
+
+    def _list(self, items: list[Any], depth: int) -> SafeString:
+        columns = list(_fields(items[0]) or ())
+        if 0 < len(columns) <= _MOST_COLUMNS and all(list(_fields(item) or ()) == columns for item in items):
+            return self._table(columns, items, depth)
+        painted = self._each(items, lambda item: format_html("<li>{}</li>", self.paint(item, depth)), "<li>{}</li>")
+        return format_html('<ul class="af-items">{}</ul>', painted)
+
+    def _table(self, columns: list[str], items: list[Any], depth: int) -> SafeString:
+        def row(item: Any) -> SafeString:
+            cells = (format_html("<td>{}</td>", self.paint(cell, depth)) for cell in (_fields(item) or {}).values())
+            return format_html("<tr>{}</tr>", _joined(cells))
+
+        return format_html(
+            '<div class="af-scroll"><table class="af-table"><thead><tr>{}</tr></thead><tbody>{}</tbody></table></div>',
+            _joined(format_html('<th scope="col">{}</th>', self._text(column)) for column in columns),
+            self._each(items, row, f'<tr><td colspan="{len(columns)}">{{}}</td></tr>'),
+        )
+
+
+def _fields(value: Any) -> dict[str, Any] | None:
+    """The parts of a value that has named parts, by label."""
+    if isinstance(value, Mapping | BaseModel):
+        named = dict(value)
+    elif dataclasses.is_dataclass(value):
+        named = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    else:
+        return None
+    # A dict's keys may be data, so they are reworded only when they look like names and stay distinct.
+    labelled = {words.label(key) if _is_name(key) else str(key): part for key, part in named.items()}
+    return labelled if len(labelled) == len(named) else {repr(key): part for key, part in named.items()}
+
+
+def _is_name(key: Any) -> bool:
+    return isinstance(key, str) and key.isidentifier() and key.islower()
+
+
+def _scalar(value: Any) -> str:
+    if isinstance(value, bool):
+        return _("Yes") if value else _("No")
+    if isinstance(value, datetime):
+        return moment(value)
+    if isinstance(value, date):
+        return formats.date_format(value)
+    if isinstance(value, time):
+        return formats.time_format(value)
+    if isinstance(value, timedelta):
+        return str(value)
+    if isinstance(value, bytes):
+        return _("%s bytes of binary data") % words.number(len(value))
+    return str(value)
+
+
+def moment(value: datetime) -> str:
+    if timezone.is_aware(value) and 1 < value.year < 9999:  # at the calendar's ends, a change of zone overflows
+        value = timezone.localtime(value)
+    return f"{formats.date_format(value, 'DATETIME_FORMAT')} {value.tzname() or ''}".strip()
+
+
+def _joined(parts: Iterable[SafeString]) -> SafeString:
+    return mark_safe("".join(parts))
+
+
+def _prose(markup: SafeString) -> SafeString:
+    return format_html('<span class="af-prose" dir="auto">{}</span>', markup)
+
+
+def _quiet(text: str) -> SafeString:
+    return format_html('<span class="af-quiet">{}</span>', text)

@@ -1,0 +1,48 @@
+"""Names, amounts and spans of time, as people write them."""
+
+from decimal import Decimal
+
+from django.utils.formats import number_format
+from django.utils.text import capfirst
+from django.utils.translation import gettext as _
+
+_MOST_DIGITS = 40
+
+
+def label(name: str) -> str:
+    return str(capfirst(name.replace("_", " ").strip() or name))
+
+
+def short_id(pk: object) -> str:
+    """The end of an id, since those made at about the same time begin alike."""
+    return str(pk)[-8:]
+
+
+def number(value: Decimal | int) -> str:
+    """Grouped, and never rounded."""
+    value = Decimal(value)
+    if not value.is_finite() or abs(value.adjusted()) > _MOST_DIGITS:
+        return str(value)
+    return number_format(f"{value:f}", force_grouping=True)
+
+
+def cost(value: Decimal) -> str:
+    """With two decimal places, or as many more as it has."""
+    whole, _point, fraction = f"{value:f}".partition(".")
+    return number(Decimal(f"{whole}.{fraction.rstrip('0'):0<2}"))
+
+
+def span(seconds: float) -> str:
+    seconds = max(seconds, 0)
+    if seconds < 0.001:
+        return _("<1 ms")
+    if seconds < 1:
+        return _("%d ms") % (seconds * 1000)
+    if seconds < 60:
+        return _("%s s") % number_format(seconds, 1 if seconds < 10 else 0)
+    minutes = int(seconds // 60)
+    if minutes < 60:
+        return _("%d min") % minutes
+    if minutes < 24 * 60:
+        return _("%(hours)d h %(minutes)d min") % {"hours": minutes // 60, "minutes": minutes % 60}
+    return _("%(days)d d %(hours)d h") % {"days": minutes // (24 * 60), "hours": minutes // 60 % 24}

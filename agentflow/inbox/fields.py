@@ -1,0 +1,199 @@
+"""A form field for a state key, chosen by the key's JSON Schema."""
+
+import json
+from collections.abc import Callable
+from datetime import datetime, timedelta
+from decimal import Decimal
+from typing import Any, get_args
+
+from django import forms
+from django.apps import apps
+from django.core.exceptions import ValidationError
+from django.http import HttpRequest
+from django.utils import timezone
+from django.utils.duration import duration_string
+from django.utils.translation import gettext as _
+from pydantic import TypeAdapter
+from pydantic_core import to_jsonable_python
+
+from agentflow.display import words
+from agentflow.errors import InvalidState
+from agentflow.graph.codec import Key, dumps, loads
+from agentflow.inbox import sites
+
+ABSENT: Any = object()
+"""The key has no value; or, from `clean`, the field was not touched."""
+
+_MOST_CHOICES, _ONE_LINE = 200, 80
+
+
+def tidy(text: str) -> str:
+    """Undoes what a browser, or a paste, does to text that nobody changed."""
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\x00", "\ufffd").strip().lstrip("\ufeff").strip()
+
+
+class ValueField(forms.Field):
+    """Cleans to a typed value, or to ABSENT if it says what it said when the page was drawn."""
+
+    def __init__(self, request: HttpRequest, key: Key, plain: Any) -> None:
+        self.key, self._blank = key, ABSENT
+        schema, self.is_nullable = _unwrapped(key)
+        self._read: Callable[[str], Any] = str
+        self._identity: Callable[[Any], Any] = Decimal if schema.get("type") == "decimal" else dumps
+        self._hint = ""
+        value = None if plain is ABSENT else plain
+        try:
+            widget, text = self._choose(request, schema, value)
+        except (ValueError, TypeError, OverflowError):  # the stored value no longer fits the key's type
+            widget, text = self._json(value)
+        hint = schema.get("description") or self._hint
+        super().__init__(required=False, label=words.label(key.name), widget=widget, initial=text, help_text=hint)
+
+    def clean(self, value: Any) -> Any:
+        if value is None or (text := tidy(value)) == tidy(self.initial):
+            return ABSENT
+        if not text and not self.is_nullable and self._blank is ABSENT:
+            raise ValidationError(_("This cannot be left empty."))
+        plain = self._read(text) if text else None if self.is_nullable else self._blank
+        if self._says_the_same(plain):
+            return ABSENT
+        try:
+            return self.key.parse(plain)
+        except InvalidState as error:
+            raise ValidationError(plainly(str(error), self.key.name)) from None
+
+    def _says_the_same(self, plain: Any) -> bool:
+        """A browser rewrites a time with no seconds, and a person retypes 750.00 as 750."""
+        if not self.initial or plain is None:
+            return False
+        try:
+            return bool(self._identity(self._read(tidy(self.initial))) == self._identity(plain))
+        except ValidationError:
+            return False
+
+    def _choose(self, request: HttpRequest, schema: dict[str, Any], value: Any) -> tuple[forms.Widget, str]:
+        kind, shape = schema.get("type"), schema.get("format")
+        text = "" if value is None else str(value)
+        if "x-model" in schema:
+            return self._reference(request, schema["x-model"], text), text
+        if kind == "boolean":
+            return self._select({"true": _("Yes"), "false": _("No")}, [True, False], value)
+        if options := schema.get("enum", [schema["const"]] if "const" in schema else []):
+            return self._select({str(option): words.label(str(option)) for option in options}, options, value)
+        if kind in ("integer", "number", "decimal"):
+            field = {"integer": forms.IntegerField, "number": forms.FloatField, "decimal": forms.DecimalField}[kind]
+            self._read = _through(field(error_messages={} if kind == "integer" else {"invalid": _not_a_number()}))
+            # Not type="number", which a scroll wheel changes, and which sends what it cannot read as nothing.
+            return forms.TextInput({"inputmode": "decimal", "class": "af-short", "autocomplete": "off"}), text
+        if shape == "date-time":
+            return self._moment(value)
+        if shape in ("date", "time"):
+            self._read = _through(forms.DateField() if shape == "date" else forms.TimeField())
+            if shape == "time" and len(text) > len("00:00:00"):  # a zone or a fraction, which the picker would lose
+                self._read = str
+                return forms.TextInput({"class": "af-short"}), text
+            return forms.TextInput({"type": shape, "class": "af-short", "step": "1"}), text
+        if shape == "duration":
+            self._read, self._hint = _through(forms.DurationField()), _("Days, then hours:minutes:seconds.")
+            text = text and duration_string(TypeAdapter(timedelta).validate_python(value))
+            return forms.TextInput({"class": "af-short"}), text
+        if kind == "string" and isinstance(value, str | None):
+            self._blank = ""
+            is_line = shape or schema.get("maxLength", 10**9) <= 200 or 0 < len(text) <= _ONE_LINE
+            return (forms.TextInput() if is_line and not {"\n", "\r"} & set(text) else _area(text)), text
+        if kind == "array" and schema.get("items") == {"type": "string"} and _lines(_joined(value)) == (value or []):
+            self._read, self._blank, self._hint = _lines, [], _("One on each line.")
+            return _area(_joined(value)), _joined(value)
+        return self._json(value)
+
+    def _select(self, labels: dict[str, str], options: list[Any], value: Any) -> tuple[forms.Widget, str]:
+        by_text = dict(zip(labels, options, strict=True))
+        choice = forms.ChoiceField(choices=list(labels.items()))
+        self._read = lambda text: by_text[choice.clean(text)]
+        text = next((text for text, option in by_text.items() if option == value), "")
+        blank = [("", "—")] if self.is_nullable or not text else []
+        return forms.Select(choices=[*blank, *labels.items()]), text
+
+    def _reference(self, request: HttpRequest, label: str, text: str) -> forms.Widget:
+        """Lists only the rows that the admin would list for this user."""
+        model, site = apps.get_model(label), sites.site_for(request)
+        if site and site.is_registered(model) and site.get_model_admin(model).has_view_or_change_permission(request):
+            rows = site.get_model_admin(model).get_queryset(request)[: _MOST_CHOICES + 1]
+            choices = {str(row.pk): str(row) for row in rows}
+            if len(choices) <= _MOST_CHOICES and (not text or text in choices):
+                return forms.Select(choices=[("", "—"), *choices.items()])
+        self._hint = _("The ID of the %(model)s.") % {"model": model._meta.verbose_name}
+        return forms.TextInput({"class": "af-short"})
+
+    def _moment(self, value: Any) -> tuple[forms.Widget, str]:
+        stored = None if value is None else datetime.fromisoformat(value)
+        is_naive = stored is not None and timezone.is_naive(stored)
+
+        def read(text: str) -> str:
+            given: datetime = forms.DateTimeField().clean(text)
+            if is_naive:
+                return given.replace(tzinfo=None).isoformat()
+            return (given if timezone.is_aware(given) else timezone.make_aware(given)).isoformat()
+
+        self._read, self._hint = read, "" if is_naive else timezone.get_current_timezone_name()
+        local = stored if stored is None or is_naive else timezone.localtime(stored)
+        text = local.replace(tzinfo=None).isoformat(timespec="seconds") if local else ""
+        return forms.TextInput({"type": "datetime-local", "class": "af-short", "step": "1"}), text
+
+    def _json(self, value: Any) -> tuple[forms.Widget, str]:
+        self._read, self._blank, self._hint = _from_json, ABSENT, _("Written as JSON.")
+        text = "" if value is None else json.dumps(value, indent=2, ensure_ascii=False)
+        return _area(text, {"class": "af-code", "spellcheck": "false"}), text
+
+
+def plainly(message: str, name: str) -> str:
+    """Beside its own field, a message need not name the key."""
+    return message.removeprefix(f"Invalid value for {name!r}: ")
+
+
+def _holds_decimal(annotation: Any) -> bool:
+    return annotation is Decimal or any(map(_holds_decimal, get_args(annotation)))
+
+
+def _unwrapped(key: Key) -> tuple[dict[str, Any], bool]:
+    """The schema of a value without its `| None`, and whether it had one."""
+    whole = key.schema
+    options = [one for one in whole.get("anyOf", [whole]) if one.get("type") != "null"]
+    is_nullable = len(options) < len(whole.get("anyOf", [whole]))
+    described = {"description": whole["description"]} if "description" in whole else {}
+    if [one.get("type") for one in options] == ["number", "string"] and _holds_decimal(key.annotation):
+        return {"type": "decimal", **described}, is_nullable
+    if len(options) != 1:
+        return described, is_nullable
+    [schema] = options
+    if "$ref" in schema:  # its description is a class's docstring, which is meant for programmers
+        schema = {**whole["$defs"][schema["$ref"].rpartition("/")[2]], "description": ""}
+    return schema | described, is_nullable
+
+
+def _not_a_number() -> str:
+    return _("Enter a number such as 1250.50, with no currency sign and no separator for thousands.")
+
+
+def _through(field: forms.Field) -> Callable[[str], Any]:
+    return lambda text: to_jsonable_python(field.clean(text))
+
+
+def _from_json(text: str) -> Any:
+    try:
+        return loads(text)
+    except ValueError as error:
+        raise ValidationError(_("This is not valid JSON: %s.") % error) from None
+
+
+def _joined(items: Any) -> str:
+    return "\n".join(items or ())
+
+
+def _lines(text: str) -> list[str]:
+    return [line.strip() for line in tidy(text).split("\n") if line.strip()]
+
+
+def _area(text: str, attrs: dict[str, str] | None = None) -> forms.Textarea:
+    rows = sum(1 + len(line) // _ONE_LINE for line in text.split("\n"))
+    return forms.Textarea({"rows": min(max(rows + 1, 3), 22), **(attrs or {})})

@@ -1,0 +1,142 @@
+"""Forms for a run's values, for an answer's comment, and for handing a question on."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from django import forms
+from django.contrib.auth import get_user_model
+from django.contrib.auth.models import Group
+from django.core.exceptions import ValidationError
+from django.http import HttpRequest
+from django.utils.translation import gettext_lazy as _
+
+from agentflow.display import conversation
+from agentflow.graph.codec import Codec, dumps
+from agentflow.inbox.fields import ABSENT, ValueField, plainly, tidy
+from agentflow.models.base import load_rows
+
+PREFIX = "value"
+_LONGEST_EDITABLE = 200_000  # a browser sends every field back, and Django refuses a post of 2.5 MB
+_MOST_SUGGESTIONS = 200
+
+
+class StateForm(forms.Form):
+    """A typed field for each of these keys. `left_out` names those that a page cannot edit."""
+
+    def __init__(self, request: HttpRequest, codec: Codec, names: Iterable[str], values: Mapping[str, Any]) -> None:
+        super().__init__(request.POST if request.method == "POST" else None, prefix=PREFIX)
+        self.left_out = []
+        for name in names:
+            value = values.get(name)
+            if name not in codec.stored or len(dumps(value)) > _LONGEST_EDITABLE or conversation.read(name, value):
+                self.left_out.append(name)
+            else:
+                self.fields[name] = ValueField(request, codec.stored[name], values.get(name, ABSENT))
+
+    def changes(self) -> dict[str, Any]:
+        return {name: value for name, value in self.cleaned_data.items() if value is not ABSENT}
+
+
+class GeneratedAnswer:
+    """The changes that come with an answer, from fields made for the review's `edit` keys."""
+
+    def __init__(self, request: HttpRequest, codec: Codec, names: list[str], values: Mapping[str, Any]) -> None:
+        self._form, self._values = StateForm(request, codec, names, values), values
+        self.form: forms.BaseForm = self._form
+
+    def changes(self, *, approving: bool) -> dict[str, Any] | None:
+        """None if a field is wrong."""
+        if not self.form.is_valid():
+            return None
+        optional = [name for name, one in self.form.fields.items() if isinstance(one, ValueField) and one.is_nullable]
+        # Leaving an optional question blank answers it.
+        blank = {name: None for name in optional if approving and name not in self._values}
+        return blank | self._form.changes()
+
+
+class CustomAnswer:
+    """The same, from a review's own `form`. `reviews.answer` runs that form, so it is given what was typed."""
+
+    def __init__(self, request: HttpRequest, codec: Codec, form_class: Any, values: Mapping[str, Any]) -> None:
+        data = None
+        if request.method == "POST":
+            data = request.POST.copy()
+            for name in data:
+                data.setlist(name, [text.replace("\r\n", "\n") for text in data.getlist(name)])
+        self._values = values
+        self.form: forms.BaseForm = form_class(data=data, initial=codec.typed(values, load_rows), prefix=PREFIX)
+
+    def changes(self, *, approving: bool) -> dict[str, Any] | None:
+        changes = {}
+        for field in self.form:
+            if self._is_touched(field) or (approving and field.name not in self._values):
+                if field.errors:
+                    return None
+                is_split = isinstance(field.field.widget, forms.MultiWidget)
+                changes[field.name] = self.form.cleaned_data[field.name] if is_split else field.data
+        return changes
+
+    def _is_touched(self, field: forms.BoundField) -> bool:
+        if field.name not in self._values:
+            return field.data not in (None, "", [], False)
+        if isinstance(field.initial, str) and isinstance(field.data, str):
+            return tidy(field.initial) != tidy(field.data)
+        return field.name in self.form.changed_data
+
+
+def report(form: forms.BaseForm, name: str, message: str) -> None:
+    """Puts a verb's complaint beside its field, or above the form."""
+    place = name if name in form.fields else "__all__"
+    message = plainly(message, place)
+    if message not in form.errors.get(place, ()):
+        form.add_error(None if place == "__all__" else place, message)
+
+
+class CommentForm(forms.Form):
+    comment = forms.CharField(
+        label=_("Comment"),
+        help_text=_("Required if you reject."),
+        required=False,
+        max_length=10_000,
+        widget=forms.Textarea({"rows": 3}),
+    )
+
+    def clean_comment(self) -> str:
+        comment: str = self.cleaned_data["comment"]
+        if self.data.get("decision") == "reject" and not comment:
+            raise ValidationError(_("Say why you are rejecting this."))
+        return comment
+
+
+class ReassignForm(forms.Form):
+    people = forms.CharField(
+        label=_("People"),
+        help_text=_("Usernames, separated by commas."),
+        required=False,
+        max_length=2000,
+        widget=forms.TextInput({"list": "af-people", "autocomplete": "off"}),
+    )
+    groups = forms.ModelMultipleChoiceField(
+        Group.objects.order_by("name"), label=_("Groups"), required=False, widget=forms.CheckboxSelectMultiple
+    )
+
+    def suggestions(self) -> list[str]:
+        users: Any = get_user_model()._default_manager
+        stored = {field.name for field in users.model._meta.fields}
+        staff = users.filter(**dict.fromkeys({"is_active", "is_staff"} & stored, True))
+        return [user.get_username() for user in staff.order_by(users.model.USERNAME_FIELD)[:_MOST_SUGGESTIONS]]
+
+    def clean_people(self) -> list[Any]:
+        names = {name.strip() for name in self.cleaned_data["people"].split(",")} - {""}
+        users: Any = get_user_model()._default_manager
+        found = [user for user in users.filter(**{f"{users.model.USERNAME_FIELD}__in": names}) if user.is_active]
+        if unknown := names - {user.get_username() for user in found}:
+            raise ValidationError(_("No active user is named %s.") % ", ".join(sorted(unknown)))
+        return found
+
+    def clean(self) -> None:
+        if not self.errors and not self.chosen():
+            raise ValidationError(_("Choose at least one person or group."))
+
+    def chosen(self) -> list[Any]:
+        return [*self.cleaned_data["people"], *self.cleaned_data["groups"]]

@@ -1,0 +1,94 @@
+"""The inbox's two lists."""
+
+from collections import Counter
+from typing import Any
+from urllib.parse import urlencode
+
+from django.core.paginator import Paginator
+from django.db.models import Count, F, Q, QuerySet
+from django.http import HttpRequest, HttpResponse
+from django.utils import timezone
+from django.utils.translation import gettext as _
+from django.views.decorators.http import require_safe
+
+from agentflow import access
+from agentflow.display import words
+from agentflow.inbox import question, sites
+from agentflow.models import PendingResponse, audience
+from agentflow.models.decision import Decision
+
+PAGE_SIZE = 25
+Responses = QuerySet[PendingResponse]
+
+
+def waiting(user: Any) -> Responses:
+    """The most urgent first."""
+    return access.waiting(user).order_by(F("due_at").asc(nulls_last=True), "id")
+
+
+def _decided(user: Any) -> Responses:
+    settled = Q(status__in=("answered", "expired")) | audience.decided_by(user)
+    return access.own_responses(user).filter(settled).order_by(F("closed_at").desc(nulls_first=True), "-id")
+
+
+def filters(request: HttpRequest) -> dict[str, str]:
+    """The search and the workflow, which follow the user from review to review."""
+    given = {name: request.GET.get(name, "").replace("\x00", "").strip()[:200] for name in ("q", "workflow")}
+    return {name: text for name, text in given.items() if text}
+
+
+def query(request: HttpRequest) -> str:
+    return f"?{urlencode(chosen)}" if (chosen := filters(request)) else ""
+
+
+def narrowed(found: Responses, chosen: dict[str, str]) -> Responses:
+    for word in chosen.get("q", "").split()[:10]:
+        found = found.filter(Q(title__icontains=word) | Q(description__icontains=word))
+    return found.filter(run__graph=chosen["workflow"]) if "workflow" in chosen else found
+
+
+def next_after(request: HttpRequest, pending: PendingResponse) -> Any:
+    """The id of the question that follows this one in the user's list, going round at its end."""
+    others = narrowed(waiting(request.user), filters(request)).exclude(pk=pending.pk).values_list("pk", flat=True)
+    if pending.due_at:
+        later = Q(due_at=None) | Q(due_at__gt=pending.due_at) | Q(due_at=pending.due_at, pk__gt=pending.pk)
+    else:
+        later = Q(due_at=None, pk__gt=pending.pk)
+    return others.filter(later).first() or others.first()
+
+
+@sites.for_staff
+@require_safe
+def inbox(request: HttpRequest) -> HttpResponse:
+    tab = "decided" if request.GET.get("tab") == "decided" else "waiting"
+    lists, chosen = {"waiting": waiting(request.user), "decided": _decided(request.user)}, filters(request)
+    by_workflow = dict(lists[tab].order_by().values_list("run__graph").annotate(Count("pk")))
+    counts = {name: sum(by_workflow.values()) if name == tab else found.count() for name, found in lists.items()}
+    found = narrowed(lists[tab], chosen).defer("shown").annotate(workflow=F("run__graph"))
+    page = Paginator(found, PAGE_SIZE).get_page(request.GET.get("page"))
+    made = Decision.objects.filter(pending__in=[pending.pk for pending in page]).values_list("pending", "username")
+    approvals, last, now = Counter(pk for pk, _name in made), dict(made), timezone.now()
+    items = [
+        {
+            "pending": pending,
+            "workflow": words.label(pending.workflow),
+            "approvals": approvals[pending.pk],
+            "quorum": pending._terms.quorum,
+            "outcome": question.outcome(pending),
+            "decider": last.get(pending.pk, ""),
+            "is_overdue": pending.due_at is not None and pending.due_at < now,
+        }
+        for pending in page
+    ]
+    workflows = sorted({*by_workflow, *filter(None, [chosen.get("workflow")])})
+    context = {
+        "title": _("Inbox"),
+        "tab": tab,
+        "counts": counts,
+        "items": items,
+        "page": page,
+        "chosen": chosen,
+        "query": query(request),
+        "workflows": [(name, words.label(name)) for name in workflows],
+    }
+    return sites.render(request, "agentflow/inbox.html", context)

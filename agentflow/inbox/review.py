@@ -1,0 +1,133 @@
+"""The pages on which a question is answered, or handed on."""
+
+from contextlib import suppress
+from typing import Any
+from uuid import UUID
+
+from django.contrib import messages
+from django.core.exceptions import PermissionDenied
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404, redirect
+from django.urls import reverse
+from django.utils.translation import gettext as _
+from django.views.decorators.http import require_http_methods
+
+from agentflow import access, reviews
+from agentflow.errors import Conflict, InvalidAnswer, NotAllowed, _Misfit
+from agentflow.graph.registry import find_plan
+from agentflow.inbox import listing, question, sites
+from agentflow.inbox.fields import tidy
+from agentflow.inbox.forms import CommentForm, CustomAnswer, GeneratedAnswer, ReassignForm, report
+from agentflow.models import PendingResponse
+
+Editor = GeneratedAnswer | CustomAnswer
+
+
+@sites.for_staff
+@require_http_methods(["GET", "HEAD", "POST"])
+def review(request: HttpRequest, pk: UUID) -> HttpResponse:
+    visible = access.own_responses(request.user)
+    pending = get_object_or_404(visible.select_related("run", "root"), pk=pk)
+    editor, is_post = _editor(request, pending), request.method == "POST"
+    comment = CommentForm(request.POST if is_post else None)
+    if is_post:
+        if recorded := _answer(request, pending, editor, comment):
+            return _onwards(request, recorded)
+        pending = visible.select_related("run", "root").get(pk=pk)
+    may_answer = access.waiting(request.user).filter(pk=pk).exists()
+    form = editor.form if editor and may_answer else None
+    following = listing.next_after(request, pending)
+    context = question.describe(request, pending, visible, list(form.fields) if form else []) | {
+        "may_answer": may_answer,
+        "hindrance": "" if may_answer else _hindrance(request.user, pending),
+        "form": form,
+        "comment": comment,
+        "is_refused": is_post,
+        "typed": _typed(editor, comment) if is_post and not may_answer else [],
+        "buttons": [(name, question.button_text(pending._terms, name)) for name in pending._terms.labels],
+        "next_url": reverse("agentflow:review", args=[following]) + listing.query(request) if following else "",
+        "query": listing.query(request),
+    }
+    return sites.render(request, "agentflow/review.html", context, 409 if is_post and not may_answer else 200)
+
+
+def _editor(request: HttpRequest, pending: PendingResponse) -> Editor | None:
+    plan, terms = find_plan(pending.run.graph, pending.run.scope), pending._terms
+    if plan is None or not terms.edit:
+        return None
+    if terms.role in ("node", "gate"):
+        with suppress(_Misfit):
+            asked = plan.node(pending.path.rpartition("/")[2]).review
+            if asked and asked.form:
+                return CustomAnswer(request, plan.codec, asked.form, pending._plain_values())
+    return GeneratedAnswer(request, plan.codec, terms.edit, pending._plain_values())
+
+
+def _answer(
+    request: HttpRequest, pending: PendingResponse, editor: Editor | None, comment: CommentForm
+) -> PendingResponse | None:
+    """The row that holds the decision, or None with the reasons on the forms."""
+    decision = request.POST.get("decision", "")
+    changes = editor.changes(approving=decision == "approve") if editor and decision != "reject" else {}
+    if not comment.is_valid() or changes is None:
+        return None
+    try:
+        text = comment.cleaned_data["comment"]
+        return reviews.answer(pending, decision, by=request.user, changes=changes, comment=text)
+    except InvalidAnswer as error:
+        for name, reasons in error.fields.items():
+            for reason in reasons:
+                report(editor.form if editor and name in editor.form.fields else comment, name, reason)
+    except (Conflict, NotAllowed) as error:
+        comment.add_error(None, str(error))
+    return None
+
+
+def _onwards(request: HttpRequest, recorded: PendingResponse) -> HttpResponse:
+    if recorded.status == "open":
+        text = _("Your approval is recorded. This still needs another person: %(title)s")
+    else:
+        text = _("%(outcome)s: %(title)s")
+    facts = {"title": recorded.title, "outcome": question.outcome(recorded)["text"]}
+    messages.success(request, text % facts, fail_silently=True)
+    following = listing.next_after(request, recorded)
+    url = reverse("agentflow:review", args=[following]) if following else reverse("agentflow:inbox")
+    return redirect(url + listing.query(request))
+
+
+def _hindrance(user: Any, pending: PendingResponse) -> str:
+    if pending.status != "open":
+        return ""
+    if pending.decisions.filter(by=user.pk).exists():
+        return _("You have approved this. It still needs another person.")
+    if pending.run.status != "waiting":
+        return _("This cannot be answered until a problem with its workflow is fixed. Nothing has been lost.")
+    return _("This has been handed to someone else.")
+
+
+def _typed(editor: Editor | None, comment: CommentForm) -> list[tuple[Any, str]]:
+    """What the user wrote on a page that had gone stale."""
+    fields = [*(editor.form if editor else ()), *comment]
+    return [
+        (field.label, field.data)
+        for field in fields
+        if isinstance(field.data, str) and tidy(field.data) != tidy("" if field.initial is None else str(field.initial))
+    ]
+
+
+@sites.for_staff
+@require_http_methods(["GET", "HEAD", "POST"])
+def reassign(request: HttpRequest, pk: UUID) -> HttpResponse:
+    if not access.may(request.user, "change_pendingresponse"):
+        raise PermissionDenied
+    pending = get_object_or_404(access.responses(request.user).exclude(kind="interrupt"), pk=pk)
+    form = ReassignForm(request.POST if request.method == "POST" else None)
+    if form.is_valid():
+        try:
+            reviews.reassign(pending, form.chosen(), by=request.user)
+        except (Conflict, InvalidAnswer) as error:
+            form.add_error(None, str(error))
+        else:
+            messages.success(request, _("Reassigned: %s") % pending.title, fail_silently=True)
+            return redirect("agentflow:inbox")
+    return sites.render(request, "agentflow/reassign.html", {"title": _("Reassign"), "pending": pending, "form": form})

@@ -1,0 +1,121 @@
+"""Stored values as rows for a page: typed by the graph's code where it still exists, and plain otherwise."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+from django.db.models import Model
+from django.http import HttpRequest
+from django.template.loader import render_to_string
+from django.utils.html import escape, format_html
+from django.utils.safestring import SafeString
+from django.utils.text import capfirst
+from django.utils.translation import gettext as _
+
+from agentflow.display import conversation, diff, words
+from agentflow.display.values import Painter
+from agentflow.graph.registry import find_plan
+from agentflow.inbox import sites
+from agentflow.models import Run
+from agentflow.models.base import load_rows
+
+_MOST_MESSAGES = 100
+
+
+@dataclass
+class Row:
+    name: str
+    html: SafeString
+    is_wide: bool = False
+
+    @property
+    def label(self) -> str:
+        return words.label(self.name)
+
+
+def public(names: Iterable[str]) -> list[str]:
+    return [name for name in names if not name.startswith("_")]
+
+
+class Shower:
+    """Shows one run's values to one user. `is_cut` says whether a page should offer `?whole`."""
+
+    def __init__(self, request: HttpRequest, run: Run) -> None:
+        self._request, self._site = request, sites.site_for(request)
+        self._plan = find_plan(run.graph, run.scope)
+        self._whole = "whole" in request.GET
+        self._painters: list[Painter] = []
+        self._skipped_messages = False
+
+    @property
+    def is_cut(self) -> bool:
+        return self._skipped_messages or any(painter.is_cut for painter in self._painters)
+
+    def rows(self, values: Mapping[str, Any], names: Iterable[str] | None = None) -> list[Row]:
+        return [self.row(name, values[name]) for name in (public(values) if names is None else names)]
+
+    def row(self, name: str, plain: Any) -> Row:
+        if messages := conversation.read(name, plain):
+            return Row(name, self._conversation(messages), is_wide=True)
+        return Row(name, self.painter().paint(self._typed(name, plain)))
+
+    def changes(self, before: Mapping[str, Any], after: Mapping[str, Any]) -> list[Row]:
+        return [self._change(name, before, after) for name in public(diff.changed_keys(before, after))]
+
+    def painter(self) -> Painter:
+        self._painters.append(Painter(self._named_row, whole=self._whole))
+        return self._painters[-1]
+
+    def _change(self, name: str, before: Mapping[str, Any], after: Mapping[str, Any]) -> Row:
+        said = conversation.read(name, before.get(name)) or []
+        if messages := conversation.read(name, after.get(name)):
+            new = messages[len(said) :] if messages[: len(said)] == said else messages
+            return Row(name, self._conversation(new), is_wide=True)
+        if said:
+            return Row(name, self.painter().removed(_("The whole conversation")))
+        if name not in before:
+            return Row(name, self.painter().added(self._typed(name, after[name])))
+        if name not in after:
+            return Row(name, self.painter().removed(self._typed(name, before[name])))
+        return Row(name, self.painter().change(self._typed(name, before[name]), self._typed(name, after[name])))
+
+    def _typed(self, name: str, plain: Any) -> Any:
+        return self._plan.codec.typed({name: plain}, _rows_or_ghosts)[name] if self._plan else plain
+
+    def _named_row(self, row: Model) -> SafeString:
+        if row._state.adding:
+            gone = _("%(model)s %(key)s (deleted)") % {"model": capfirst(row._meta.verbose_name), "key": row.pk}
+            return format_html('<span class="af-cut">{}</span>', gone)
+        url = sites.admin_link(self._request, self._site, row)
+        return format_html('<a href="{}">{}</a>', url, escape(str(row))) if url else escape(str(row))
+
+    def _conversation(self, messages: list[conversation.Message]) -> SafeString:
+        shown = messages if self._whole else messages[-_MOST_MESSAGES:]
+        self._skipped_messages |= len(shown) < len(messages)
+        replies = [message for message in messages if message.role == "assistant"]
+        costs = [reply.cost for reply in replies if reply.cost is not None]
+        context = {
+            "turns": [self._turn(message) for message in shown],
+            "skipped": len(messages) - len(shown),
+            "tokens_in": sum(reply.input_tokens or 0 for reply in replies),
+            "tokens_out": sum(reply.output_tokens or 0 for reply in replies),
+            "cost": words.cost(sum(costs, Decimal(0))) if costs else "",
+            "is_partly_priced": len(costs) < len(replies),
+        }
+        return render_to_string("agentflow/conversation.html", context)
+
+    def _turn(self, message: conversation.Message) -> dict[str, Any]:
+        painter = self.painter()
+        return {
+            "message": message,
+            "content": painter.paint(message.content) if message.content else "",
+            "calls": [(call.name, painter.paint(call.arguments)) for call in message.tool_calls],
+            "cost": "" if message.cost is None else words.cost(message.cost),
+        }
+
+
+def _rows_or_ghosts(model: type[Model], pks: Collection[Any]) -> Mapping[Any, Model]:
+    """A deleted row comes as an unsaved instance, so that the rest of its value still shows."""
+    found = load_rows(model, pks)
+    return {pk: found[pk] if pk in found else model(pk=pk) for pk in pks}
