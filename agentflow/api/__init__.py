@@ -1,0 +1,1 @@
+"""The REST API. Its routes are public; nothing in this package is."""

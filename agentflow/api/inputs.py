@@ -1,0 +1,141 @@
+"""What each route accepts, in its body and in its query string."""
+
+from collections.abc import Collection, Mapping
+from decimal import Decimal
+from difflib import get_close_matches
+from itertools import islice
+from typing import Any
+
+from django.http import QueryDict
+from rest_framework import serializers
+
+from agentflow.api.errors import MOST_FAULTS, invalid
+from agentflow.api.fields import Choice, Flag, Object, Text
+from agentflow.errors import InvalidState, _suggest
+from agentflow.graph.plan import Plan
+from agentflow.models import PendingResponse, Run
+
+_OPTIONAL: dict[str, Any] = {"required": False, "allow_null": True}
+# The acting user comes from authentication alone, so these are read-only, and ignored as DRF ignores any such field.
+_READ_ONLY = ("by", "started_by", "user", "username")
+
+
+class Input(serializers.Serializer[Any]):
+    @classmethod
+    def from_body(cls, body: Mapping[str, Any]) -> dict[str, Any]:
+        """Refuses an unknown field: a misspelt `changes` must not approve the old amount."""
+        known = cls._declared_fields
+        unknown = islice((name for name in body if name not in known and name not in _READ_ONLY), MOST_FAULTS)
+        if faults := {name: [f"There is no such field. {_suggest(name, known)}"] for name in unknown}:
+            raise invalid(faults)
+        return cls._validated(body)
+
+    @classmethod
+    def from_query(cls, query: QueryDict) -> dict[str, Any]:
+        """Refuses a misspelt filter, which would widen a list. Other parameters may be the host's, such as a token."""
+        known = list(cls._declared_fields)
+        for name, values in query.lists():
+            if name in known and len(values) > 1:
+                raise invalid({name: ["Give this parameter once."]})
+            if name not in known and (nearest := get_close_matches(name[:100].lower(), known, n=1, cutoff=0.7)):
+                raise invalid({name: [f"There is no such parameter. Did you mean {nearest[0]!r}?"]})
+        return cls._validated({name: value for name in known if (value := query.get(name, "").strip())})
+
+    @classmethod
+    def _validated(cls, data: Mapping[str, Any]) -> dict[str, Any]:
+        serializer = cls(data=data)
+        serializer.is_valid(raise_exception=True)
+        return dict(serializer.validated_data)
+
+
+class Start(Input):
+    graph = Text(max_length=100)
+    input = Object(**_OPTIONAL, help_text="The first state. See the graph's `input_schema`.")
+    thread = Text(max_length=200, **_OPTIONAL)
+    if_busy = Choice("IfBusy", ("reject", "join", "enqueue", "replace"), default="reject")
+
+
+class Resume(Input):
+    update = Object(**_OPTIONAL, help_text="Applied through the reducers.")  # type: ignore[assignment]
+    step = Flag(default=False, help_text="Pause again after one node.")
+
+
+class Retry(Input):
+    budget = serializers.DecimalField(
+        24, 10, coerce_to_string=True, min_value=Decimal(0), **_OPTIONAL, help_text="Replaces the run's limit."
+    )
+
+
+class Fork(Input):
+    changes = Object(**_OPTIONAL, help_text="Values that replace the state's, with no reducers.")
+
+
+class Edit(Fork):
+    goto = Text(max_length=100, **_OPTIONAL, help_text="The next node, for a failed or blocked run.")
+
+
+class Answer(Input):
+    # No default, or a client that lost this field would approve.
+    decision = Text(max_length=100, help_text="One of the keys of the response's `labels`.")
+    changes = Object(**_OPTIONAL, help_text="See the response's `schema`.")
+    comment = Text(max_length=10_000, allow_blank=True, **_OPTIONAL)
+
+
+class Names(serializers.ListField):
+    child = Text(max_length=255)
+
+    def to_internal_value(self, data: Any) -> list[Any]:
+        if isinstance(data, list) and len(data) > 500:  # DRF's max_length would validate every item first
+            raise serializers.ValidationError("Name at most 500. Put more people in a group.")
+        return super().to_internal_value(data)
+
+
+class Reassign(Input):
+    users = Names(required=False, help_text="Usernames.")
+    groups = Names(required=False, help_text="Group names.")
+
+
+class Page(Input):
+    cursor = Text(max_length=200, required=False, help_text="From a page's `next` or `previous`.")
+
+
+class ThreadFilter(Page):
+    graph = Text(max_length=100, required=False)
+    thread = Text(max_length=200, required=False)
+
+
+class RunFilter(ThreadFilter):
+    status = Choice("RunStatus", Run.Status.values, required=False)
+
+
+class PendingFilter(ThreadFilter):
+    key = Text(max_length=100, required=False)
+    status = Choice(
+        "ResponseStatus",
+        PendingResponse.Status.values,
+        required=False,
+        help_text="Lists all with this status that were ever put to you, in place of those that you may answer now.",
+    )
+
+
+class Position(Input):
+    after = serializers.IntegerField(min_value=0, max_value=2**53 - 1, default=0, help_text="The last `seq` seen.")
+
+
+def typed(plan: Plan | None, given: Mapping[str, Any] | None, allowed: Collection[str] | None = None) -> dict[str, Any]:
+    """The values that verbs take, from the codec's JSON. Without the graph's code, the verb will refuse them."""
+    if plan is None or not given:
+        return dict(given or {})
+    keys = {name: key for name, key in plan.codec.stored.items() if allowed is None or name in allowed}
+    values, faults = {}, {}
+    for name, plain in islice(given.items(), len(keys) + MOST_FAULTS):
+        if name not in keys:
+            faults[name] = [f"This is not one of the keys that may be set here. {_suggest(name, keys)}"]
+            continue
+        try:
+            values[name] = keys[name].parse(plain)
+        except InvalidState as error:
+            faults[name] = [str(error)]
+    if faults:
+        raise invalid(faults)
+    return values

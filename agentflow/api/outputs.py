@@ -1,0 +1,203 @@
+"""What each route returns. A list's rows leave out the state, so that a page stays small."""
+
+from functools import lru_cache
+from typing import Any
+
+from django.db.models import QuerySet
+from rest_framework.serializers import BooleanField, CharField, FloatField, IntegerField, ListField, UUIDField
+from rest_framework.serializers import Serializer as BaseSerializer
+
+from agentflow import models
+from agentflow.api.fields import Amount, Choice, Json, Moment, Object, Username
+from agentflow.graph.plan import Plan
+from agentflow.graph.registry import find_plan
+
+_RUN_STATUS = ("RunStatus", models.Run.Status.values)
+
+
+class Output(BaseSerializer[Any]):
+    pass
+
+
+class Error(Output):
+    code = CharField()
+    detail = CharField()
+    fields = Object(required=False, help_text="For a 400: the messages for each field or state key.")  # type: ignore[assignment]
+    run = UUIDField(required=False, help_text="For `thread_busy`: the run that holds the thread, if it is in scope.")
+
+
+class Health(Output):
+    ok = BooleanField()
+    overdue = FloatField(help_text="Seconds that the oldest due run has waited for a worker.")
+    code = CharField(required=False)
+    detail = CharField(required=False)
+
+
+class Graph(Output):
+    name = CharField()
+    version = IntegerField()
+    inputs = ListField(child=CharField(), allow_null=True, help_text="Null if it cannot be started over HTTP.")
+
+
+class GraphDetail(Graph):
+    nodes = ListField(child=Object())
+    edges = ListField(child=Object())
+    subgraphs = Object()
+    input_schema = Object(allow_null=True, help_text="The JSON Schema of `input`.")
+
+
+class Question(Output):
+    id = UUIDField()
+    run = UUIDField(source="run_id")
+    key = CharField()
+    path = CharField()
+    kind = Choice("ResponseKind", models.PendingResponse.Kind.values)
+    status = Choice("ResponseStatus", models.PendingResponse.Status.values)
+    title = CharField()
+    due_at = Moment(allow_null=True)
+
+
+class Decision(Output):
+    by = CharField(source="username", allow_null=True, help_text="A username. Null for the application or a deadline.")
+    decision = CharField()
+    changes = Object(source="_plain_changes")
+    comment = CharField()
+    created_at = Moment()
+
+    def to_representation(self, instance: Any) -> dict[str, Any]:
+        return {**super().to_representation(instance), "by": instance.username or None}
+
+
+class ChangesSchema(Object):
+    def to_representation(self, value: models.PendingResponse) -> dict[str, Any] | None:
+        plan, editable = find_plan(value.run.graph, value.run.scope), tuple(value._terms.edit)
+        if plan is None:
+            return None
+        schema, shown = schema_of(plan, editable), value._plain_values() if editable else {}
+        unfilled = [name for name in editable if name not in shown]
+        return {**schema, "required": unfilled} if unfilled else schema
+
+
+class Labels(Object):
+    def to_representation(self, value: dict[str, str]) -> dict[str, str]:
+        return {name: label or name.replace("_", " ").capitalize() for name, label in value.items()}
+
+
+class PendingResponse(Question):
+    graph = CharField(source="run.graph")
+    thread = CharField(source="run.thread")
+    description = CharField()
+    values = Object(source="_plain_values", help_text="What the reviewer is shown, frozen when it was asked.")
+    schema = ChangesSchema(
+        source="*", allow_null=True, help_text="The JSON Schema of `changes`. Null if the graph's code is gone."
+    )
+    labels = Labels(source="_terms.labels", help_text="Each decision that may be given, with its button's text.")
+    quorum = IntegerField(source="_terms.quorum")
+    decisions = Decision(many=True)
+    created_at = Moment()
+
+    @staticmethod
+    def rows(found: QuerySet[models.PendingResponse]) -> QuerySet[models.PendingResponse]:
+        return found.select_related("run").prefetch_related("decisions")
+
+
+class RunReceipt(Output):
+    """All that a verb tells a user who may act on a run, but may not read it."""
+
+    id = UUIDField()
+    graph = CharField()
+    thread = CharField()
+    fork_label = CharField()
+    status = Choice(*_RUN_STATUS)
+
+
+class Run(RunReceipt):
+    """One walk through a graph."""
+
+    reason = CharField()
+    error = CharField()
+    head = UUIDField(source="head_id", allow_null=True)
+    parent = UUIDField(source="parent_id", allow_null=True)  # type: ignore[assignment]
+    spent = Amount()
+    started_by = Username(allow_null=True)
+    created_at = Moment()
+    ended_at = Moment(allow_null=True)
+
+
+class HeadState(Object):
+    def to_representation(self, value: models.Run) -> dict[str, Any]:
+        return value.head._plain_state() if value.head else {}
+
+
+class Ids(ListField):
+    child = UUIDField()
+
+    def to_representation(self, data: Any) -> list[Any]:
+        return super().to_representation(data.order_by("batch", "position").values_list("pk", flat=True))
+
+
+class RunDetail(Run):
+    state = HeadState(source="*")
+    next = ListField(child=CharField())
+    pending = Question(many=True)
+    children = Ids()
+
+
+class RunResult(RunDetail):
+    """A run, after a verb. Only the required fields are there for a user who may not read it."""
+
+    def get_fields(self) -> dict[str, Any]:
+        fields = super().get_fields()
+        for name, field in fields.items():
+            field.required = name in RunReceipt._declared_fields
+        return fields
+
+
+class Seconds(FloatField):
+    def to_representation(self, value: Any) -> float:
+        return float(value.total_seconds())
+
+
+class Checkpoint(Output):
+    id = UUIDField()
+    run = UUIDField(source="run_id")
+    parent = UUIDField(source="parent_id", allow_null=True)  # type: ignore[assignment]
+    kind = Choice("CheckpointKind", models.Checkpoint.Kind.values)
+    node = CharField()
+    path = CharField()
+    next = ListField(child=CharField())
+    update = Object(source="_plain_update")  # type: ignore[assignment]
+    created_at = Moment()
+    duration = Seconds(help_text="In seconds.")
+
+
+class CheckpointDetail(Checkpoint):
+    state = Object(source="_plain_state")
+
+
+class Tag(Output):
+    graph = CharField()
+    thread = CharField()
+    version = IntegerField()
+    outcome = Choice(*_RUN_STATUS)
+    error = CharField()
+    run = UUIDField(source="run_id")
+    checkpoint = UUIDField(source="checkpoint_id")
+    created_at = Moment()
+
+
+class Event(Output):
+    seq = IntegerField()
+    run = UUIDField(source="run_id")
+    kind = CharField()
+    node = CharField()
+    path = CharField()
+    attempt = IntegerField()
+    type = CharField()
+    data = Json(allow_null=True)  # type: ignore[assignment]
+    created_at = Moment()
+
+
+@lru_cache(maxsize=256)
+def schema_of(plan: Plan, keys: tuple[str, ...]) -> dict[str, Any]:
+    return plan.codec.schema(keys)

@@ -1,0 +1,64 @@
+"""Starts a run for a user, who may not use a thread to read, cancel or queue behind other people's runs."""
+
+from typing import Any
+
+from django.db import transaction
+from django.db.models import Q, QuerySet
+
+from agentflow import access, runs
+from agentflow.api.base import require
+from agentflow.api.errors import Refusal, invalid
+from agentflow.api.inputs import typed
+from agentflow.errors import ThreadBusy, _suggest
+from agentflow.graph.registry import GRAPHS
+from agentflow.models import Run
+from agentflow.models.base import alias
+from agentflow.models.run import UNFINISHED
+
+
+def start(user: Any, given: dict[str, Any], idempotency_key: str | None) -> tuple[Run, bool]:
+    """The run, and whether it is new."""
+    name, thread, if_busy = given["graph"], given.get("thread"), given["if_busy"]
+    if if_busy == "replace":
+        require(user, "change_run", "Replacing a run")
+    values = _input(name, given.get("input"))
+    try:
+        # The verb holds the thread's lock until this ends, so nothing can slip in between it and the checks.
+        with transaction.atomic(using=alias()):
+            run = runs.start(name, values, thread=thread, by=user, idempotency_key=idempotency_key, if_busy=if_busy)
+            created: bool = vars(run)["_created"]
+            if not created:
+                _check_sharing(user, Run.objects.filter(pk=run.pk))
+            elif thread:
+                neighbours = Run.objects.filter(graph=name, thread=run.thread, parent=None).exclude(pk=run.pk)
+                _check_sharing(user, neighbours.filter(released=False, status__in=(*UNFINISHED, "completed")))
+                if if_busy == "replace":
+                    _check_scope(user, neighbours.filter(status="cancelled", reason__contains=str(run.pk)))
+    except ThreadBusy as busy:
+        holder = Run.objects.filter(pk=busy.run.pk)
+        _check_sharing(user, holder)
+        _check_scope(user, holder)
+        raise Refusal(409, "thread_busy", str(busy), run=busy.run.pk) from None
+    return run, created
+
+
+def _input(name: str, given: dict[str, Any] | None) -> dict[str, Any]:
+    if name not in GRAPHS:
+        startable = [known for known, graph in GRAPHS.items() if graph._plan.inputs is not None]
+        raise invalid({"graph": [f"No graph named {name!r} is registered. {_suggest(name, startable)}"]})
+    plan = GRAPHS[name]._plan
+    if plan.inputs is None:
+        raise invalid({"graph": [f"{name!r} cannot be started over HTTP, because it does not declare its inputs."]})
+    return typed(plan, given, plan.inputs)
+
+
+def _check_sharing(user: Any, sharing: QuerySet[Run]) -> None:
+    others = sharing.filter(~Q(started_by=user.pk))
+    if others.exists():
+        require(user, "change_run", "A thread that someone else's run holds or remembers")
+        _check_scope(user, others)
+
+
+def _check_scope(user: Any, touched: QuerySet[Run]) -> None:
+    if touched.exclude(pk__in=access.runs(user).values("pk")).exists():
+        raise Refusal(409, "thread_busy", "This thread is in use. Choose another.")

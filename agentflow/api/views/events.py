@@ -1,0 +1,68 @@
+"""A run's log, as pages or as a stream."""
+
+import threading
+from typing import Any
+
+from django.db import connections, transaction
+from django.http import HttpRequest, HttpResponseBase
+from rest_framework.request import Request
+from rest_framework.utils.urls import replace_query_param
+
+from agentflow import access
+from agentflow.api import inputs, outputs, paging, poller, streams, wire
+from agentflow.api.base import Route, View, find
+from agentflow.api.errors import invalid
+from agentflow.models.event import read_events
+
+_OPENING_STREAMS = threading.BoundedSemaphore(8)
+"""Under ASGI each request has a thread and so a connection, and after a deploy every client reconnects at once."""
+
+
+def _wants_stream(request: HttpRequest | Request) -> bool:
+    return request.method == "GET" and wire.EVENT_STREAM in request.headers.get("Accept", "").lower()
+
+
+class Events(View):
+    @classmethod
+    def as_view(cls, **initkwargs: Any) -> Any:
+        view = super().as_view(**initkwargs)
+        for alias in connections:  # ATOMIC_REQUESTS would connect before a stream's turn to open
+            view = transaction.non_atomic_requests(alias)(view)
+        return view
+
+    def dispatch(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponseBase:
+        if not _wants_stream(request):
+            return super().dispatch(request, *args, **kwargs)
+        with _OPENING_STREAMS:
+            try:
+                return super().dispatch(request, *args, **kwargs)
+            finally:
+                streams.release_connections()
+
+    @Route(
+        "runs_events_list",
+        ("view_run",),
+        outputs.Event,
+        many=True,
+        query=inputs.Position,
+        headers={"Last-Event-ID": "The last `seq` seen. It overrides `after`."},
+        streams=True,
+    )
+    def get(self, request: Request, id: str) -> HttpResponseBase:
+        """The run's events in order, its children's included. `Accept: text/event-stream` follows them live."""
+        after = _last_event_id(request, default=self.given["after"])
+        run = find(access.runs(request.user).select_related("root"), id)
+        if _wants_stream(request):
+            return streams.respond(request._request, run, after)
+        events, position, _ = read_events(run, after, poller.BATCH)
+        following = replace_query_param(request.build_absolute_uri(), "after", position)
+        return paging.respond(outputs.Event, events, next=following if position < run.root.seq else None)
+
+
+def _last_event_id(request: Request, *, default: int) -> int:
+    if not (given := request.headers.get("Last-Event-ID", "").strip()):
+        return default
+    position = inputs.Position(data={"after": given})
+    if not position.is_valid():
+        raise invalid({"Last-Event-ID": ["Give the id of the last event that you received."]})
+    return int(position.validated_data["after"])

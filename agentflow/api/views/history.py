@@ -1,0 +1,47 @@
+"""Checkpoints, forks and tags."""
+
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from agentflow import access, models, runs
+from agentflow.api import inputs, outputs, paging
+from agentflow.api.base import Route, View, find
+from agentflow.api.views.runs import result, run_for
+from agentflow.graph.registry import find_plan
+from agentflow.models import lineage
+
+
+class History(View):
+    @Route("runs_checkpoints_list", ("view_run",), outputs.Checkpoint, many=True, query=inputs.Page)
+    def get(self, request: Request, id: str) -> Response:
+        """The checkpoints that lead to the run's head, oldest first, through fork points."""
+        head = run_for(request, id).head_id
+        way = lineage.line(head, lineage.AT_INPUT) if head else []
+        keys = [models.Checkpoint._meta.pk.to_python(link.id) for link in way]
+        return paging.page_of_sequence(
+            request, outputs.Checkpoint, access.checkpoints(request.user).defer("snapshot"), keys
+        )
+
+
+class Checkpoint(View):
+    @Route("checkpoints_retrieve", ("view_run",), outputs.CheckpointDetail)
+    def get(self, request: Request, id: str) -> Response:
+        """A checkpoint, with the whole state after it."""
+        return Response(outputs.CheckpointDetail(find(access.checkpoints(request.user).defer("snapshot"), id)).data)
+
+
+class Fork(View):
+    @Route("checkpoints_fork", ("fork_run",), outputs.RunResult, statuses=(201,), body=inputs.Fork)
+    def post(self, request: Request, id: str) -> Response:
+        """Starts a new run on the same thread from this checkpoint, and returns its top-level run."""
+        checkpoint = find(access.checkpoints(request.user).defer("snapshot"), id)
+        changes = inputs.typed(find_plan(checkpoint.run.graph, checkpoint.run.scope), self.given.get("changes"))
+        return result(request, runs.fork(checkpoint, changes, by=request.user), 201)
+
+
+class Tags(View):
+    @Route("tags_list", ("view_run",), outputs.Tag, many=True, query=inputs.ThreadFilter)
+    def get(self, request: Request) -> Response:
+        """The tags that runs left on their threads, newest first."""
+        found = access.tags(request.user).filter(**self.filters(graph="graph", thread="thread"))
+        return paging.page(request, outputs.Tag, found, newest_first=True)

@@ -1,0 +1,80 @@
+"""The questions that runs wait on."""
+
+from typing import Any
+
+from django.contrib.auth import get_user_model
+from django.contrib.auth.models import Group
+from django.core.exceptions import ValidationError
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from agentflow import access, reviews
+from agentflow.api import inputs, paging
+from agentflow.api.base import SIGNED_IN, Route, View, find
+from agentflow.api.errors import invalid
+from agentflow.api.outputs import PendingResponse
+from agentflow.graph.registry import find_plan
+from agentflow.graph.review import REJECT
+from agentflow.models.audience import is_active
+
+
+class Questions(View):
+    @Route("pending_list", SIGNED_IN, PendingResponse, many=True, query=inputs.PendingFilter)
+    def get(self, request: Request) -> Response:
+        """The questions that you may answer now, oldest first."""
+        found = access.own_responses(request.user) if "status" in self.given else access.waiting(request.user)
+        found = found.filter(**self.filters(graph="run__graph", thread="run__thread", key="key", status="status"))
+        return paging.page(request, PendingResponse, PendingResponse.rows(found), newest_first=False)
+
+
+class Question(View):
+    @Route("pending_retrieve", SIGNED_IN, PendingResponse)
+    def get(self, request: Request, id: str) -> Response:
+        """A question that you may answer, or once could."""
+        return Response(PendingResponse(find(access.own_responses(request.user), id)).data)
+
+
+class Answer(View):
+    @Route("pending_answer", SIGNED_IN, PendingResponse, body=inputs.Answer)
+    def post(self, request: Request, id: str) -> Response:
+        """Records your decision, and returns the row that holds it: a new one if a change had it asked again."""
+        pending, decision = find(access.own_responses(request.user), id), self.given["decision"]
+        plan = find_plan(pending.run.graph, pending.run.scope)
+        # The verb ignores a rejection's changes, and has a better reason to refuse a late answer.
+        counted = decision != REJECT and pending.status == "open"
+        changes = inputs.typed(plan, self.given.get("changes"), pending._terms.edit) if counted else None
+        comment = self.given.get("comment") or ""
+        answered = reviews.answer(pending, decision, by=request.user, changes=changes, comment=comment)
+        return Response(PendingResponse(answered).data)
+
+
+class Reassign(View):
+    @Route("pending_reassign", ("change_pendingresponse",), PendingResponse, body=inputs.Reassign)
+    def post(self, request: Request, id: str) -> Response:
+        """Hands an open question to other users or groups."""
+        pending = find(access.responses(request.user), id)
+        to = [*_users(self.given.get("users", [])), *_groups(self.given.get("groups", []))]
+        if not to:
+            raise invalid({"users": ["Name at least one user or group."]})
+        return Response(PendingResponse(reviews.reassign(pending, to, by=request.user)).data)
+
+
+def _users(usernames: list[str]) -> list[Any]:
+    model: Any = get_user_model()
+    try:
+        users = model._default_manager.filter(**{f"{model.USERNAME_FIELD}__in": usernames})
+    except (ValueError, ValidationError):  # the host's usernames are numbers or UUIDs
+        raise invalid({"users": ["These are not all valid usernames."]}) from None
+    return _all_found(
+        "users", "active user", usernames, {str(one.get_username()): one for one in users if is_active(one)}
+    )
+
+
+def _groups(names: list[str]) -> list[Any]:
+    return _all_found("groups", "group", names, {group.name: group for group in Group.objects.filter(name__in=names)})
+
+
+def _all_found(field: str, noun: str, names: list[str], found: dict[str, Any]) -> list[Any]:
+    if missing := [name for name in names if name not in found]:
+        raise invalid({field: [f"No {noun} is named {missing[0]!r}."]})
+    return list(found.values())

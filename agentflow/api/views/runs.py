@@ -1,0 +1,106 @@
+"""Runs, and the verbs that act on them."""
+
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from agentflow import access, models, runs
+from agentflow.api import inputs, outputs, paging, starting
+from agentflow.api.base import Route, View, find, require
+from agentflow.api.outputs import RunResult
+from agentflow.graph.registry import find_plan
+
+_CHANGE = ("change_run",)
+
+
+def result(request: Request, run: models.Run, status: int = 200) -> Response:
+    """Being allowed to act on a run is no permission to read it."""
+    readable = access.may(request.user, "view_run") and access.runs(request.user).filter(pk=run.pk).exists()
+    return Response((RunResult if readable else outputs.RunReceipt)(run).data, status)
+
+
+def run_for(request: Request, id: str) -> models.Run:
+    return find(access.runs(request.user), id)
+
+
+class Runs(View):
+    @Route("runs_list", ("view_run",), outputs.Run, many=True, query=inputs.RunFilter)
+    def get(self, request: Request) -> Response:
+        """The top-level runs, newest first."""
+        filters = self.filters(graph="graph", status="status", thread="thread")
+        found = access.runs(request.user).filter(parent=None, **filters).select_related("started_by")
+        return paging.page(request, outputs.Run, found, newest_first=True)
+
+    @Route(
+        "runs_start",
+        ("add_run",),
+        RunResult,
+        statuses=(201, 200),
+        body=inputs.Start,
+        headers={"Idempotency-Key": "Repeating it for the same graph and user returns the first run."},
+    )
+    def post(self, request: Request) -> Response:
+        """Queues a run: 201 for a new one, 200 for an existing one.
+
+        `replace`, or a thread that someone else's run holds or remembers, also needs `agentflow.change_run`.
+        """
+        run, created = starting.start(request.user, self.given, request.headers.get("Idempotency-Key"))
+        return result(request, run, 201 if created else 200)
+
+
+class Run(View):
+    @Route("runs_retrieve", ("view_run",), outputs.RunDetail)
+    def get(self, request: Request, id: str) -> Response:
+        """A run, with its state, open questions and children."""
+        return Response(outputs.RunDetail(run_for(request, id)).data)
+
+
+class Pause(View):
+    @Route("runs_pause", _CHANGE, RunResult)
+    def post(self, request: Request, id: str) -> Response:
+        """Stops the run and its children before their next steps."""
+        return result(request, runs.pause(run_for(request, id), by=request.user))
+
+
+class Resume(View):
+    @Route("runs_resume", ("change_run", "fork_run"), RunResult, body=inputs.Resume)
+    def post(self, request: Request, id: str) -> Response:
+        """Continues a paused run. It needs `agentflow.fork_run` with an update, and `agentflow.change_run` without."""
+        update = self.given.get("update")
+        if update:
+            require(request.user, "fork_run", "Resuming with an update")
+        else:
+            require(request.user, "change_run", "Resuming")
+        run = run_for(request, id)
+        if update and len(pauses := run.pending.filter(kind="interrupt")[:2]) == 1:  # or else the verb refuses
+            update = inputs.typed(find_plan(run.graph, pauses[0].run.scope), update)
+        return result(request, runs.resume(run, update, by=request.user, step=self.given["step"]))
+
+
+class Retry(View):
+    @Route("runs_retry", _CHANGE, RunResult, body=inputs.Retry)
+    def post(self, request: Request, id: str) -> Response:
+        """Goes on from whatever failed."""
+        return result(request, runs.retry(run_for(request, id), budget=self.given.get("budget"), by=request.user))
+
+
+class Cancel(View):
+    @Route("runs_cancel", _CHANGE, RunResult)
+    def post(self, request: Request, id: str) -> Response:
+        """Ends the whole tree. No step that is running will commit."""
+        return result(request, runs.cancel(run_for(request, id), by=request.user))
+
+
+class Release(View):
+    @Route("runs_release", _CHANGE, RunResult)
+    def post(self, request: Request, id: str) -> Response:
+        """Tags a failed or unreleased run, and frees its thread."""
+        return result(request, runs.release(run_for(request, id), by=request.user))
+
+
+class Edit(View):
+    @Route("runs_edit", ("fork_run",), RunResult, body=inputs.Edit)
+    def post(self, request: Request, id: str) -> Response:
+        """Adds a checkpoint that replaces values. Open reviews are asked again."""
+        run = run_for(request, id)
+        changes = inputs.typed(find_plan(run.graph, run.scope), self.given.get("changes"))
+        return result(request, runs.edit(run, changes, goto=self.given.get("goto"), by=request.user))

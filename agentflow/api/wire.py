@@ -1,0 +1,122 @@
+"""JSON in and out, the same under any host's DRF settings."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable
+from decimal import Decimal, InvalidOperation
+from typing import Any, NoReturn
+
+from django.conf import settings
+from django.http import UnreadablePostError
+from pydantic_core import to_json
+from rest_framework import negotiation, parsers, renderers
+from rest_framework.exceptions import ParseError
+from rest_framework.request import Request
+
+from agentflow.api.errors import Refusal, too_large
+from agentflow.conf import setting
+
+JSON = "application/json"
+EVENT_STREAM = "text/event-stream"
+MAX_NESTING = 100
+_ENVELOPE_BYTES = 64 * 1024
+_TOO_DEEP = f"The body is nested more than {MAX_NESTING} levels deep. Flatten it."
+_UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
+
+
+def encode(data: Any) -> bytes:
+    """Strict JSON on one line. NaN and the infinities become strings, which a float key also accepts."""
+    return to_json(data, inf_nan_mode="strings", fallback=str)
+
+
+class Renderer(renderers.BaseRenderer):
+    media_type, format, charset = JSON, "json", None
+
+    def render(self, data: Any, accepted_media_type: str | None = None, renderer_context: Any = None) -> bytes:
+        return b"" if data is None else encode(data)
+
+
+class Parser(parsers.BaseParser):
+    media_type = JSON
+
+    def parse(self, stream: Any, media_type: str | None = None, parser_context: Any = None) -> Any:
+        request = parser_context["request"]._request
+        _check_length(int(request.META["CONTENT_LENGTH"]))
+        if request.content_type == JSON:
+            return _decode(stream)
+        # Django's test client sends an empty form where it is given no data.
+        if request.content_type == "multipart/form-data" and not (request.POST or request.FILES):
+            return {}
+        raise Refusal(415, "unsupported_media_type", f"Send the body as JSON, with Content-Type: {JSON}.")
+
+
+class Negotiation(negotiation.BaseContentNegotiation):
+    """Always JSON, so that a client that asked for a stream can still read why it was refused."""
+
+    def select_parser(self, request: Request, parsers: Iterable[parsers.BaseParser]) -> parsers.BaseParser:
+        return Parser()
+
+    def select_renderer(self, request: Request, renderers: Any, format_suffix: str | None = None) -> tuple[Any, str]:
+        return Renderer(), JSON
+
+
+def body_of(request: Request) -> Any:
+    if "Transfer-Encoding" in request.headers and not request.META.get("CONTENT_LENGTH"):
+        # DRF would read it as empty, and the verb would then act without its arguments.
+        raise Refusal(411, "length_required", "Send the body with a Content-Length, not in chunks.")
+    return request.data if request.stream is not None else {}
+
+
+def _check_length(length: int) -> None:
+    if (hosts := settings.DATA_UPLOAD_MAX_MEMORY_SIZE) is not None and length > hosts:
+        raise too_large(f"DATA_UPLOAD_MAX_MEMORY_SIZE ({hosts:,} bytes)")
+    if length > (ours := setting("MAX_STATE_BYTES")) + _ENVELOPE_BYTES:
+        raise too_large(f"MAX_STATE_BYTES ({ours:,} bytes)")
+
+
+def _decode(stream: Any) -> dict[str, Any]:
+    try:
+        data = json.loads(stream.read(), object_pairs_hook=_object, parse_float=_number, parse_constant=_constant)
+    except RecursionError:
+        raise ParseError(_TOO_DEEP) from None
+    except (ValueError, UnreadablePostError) as error:
+        raise ParseError(f"The body is not valid JSON: {error}.") from None
+    if not isinstance(data, dict):
+        raise ParseError("The body must be a JSON object.")
+    _check_content(data)
+    return data
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
+        raise ParseError(f"The body gives {name!r:.100} twice. Give it once.")
+    return found
+
+
+def _number(text: str) -> float:
+    """A float, unless that would silently round what may be an amount of money."""
+    number = float(text)
+    try:
+        if repr(number) == text or Decimal(text) in (Decimal(repr(number)), Decimal(f"{number:.17g}")):
+            return number
+    except InvalidOperation:  # an exponent that even a Decimal cannot hold
+        pass
+    raise ParseError(f"The number {text:.50} would be rounded. Send it as a string.")
+
+
+def _constant(name: str) -> NoReturn:
+    raise ParseError(f'{name} is not valid JSON. Send it as the string "{name}".')
+
+
+def _check_content(data: dict[str, Any]) -> None:
+    level: list[Any] = [data]
+    for _ in range(MAX_NESTING):
+        parts = [part for one in level for part in ((*one, *one.values()) if isinstance(one, dict) else one)]
+        if _UNSTORABLE.search("".join(part for part in parts if isinstance(part, str))):
+            raise ParseError("The body holds a NUL character or a lone surrogate. Remove it.")
+        if not (level := [part for part in parts if isinstance(part, dict | list)]):
+            return
+    raise ParseError(_TOO_DEEP)
