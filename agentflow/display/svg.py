@@ -18,6 +18,7 @@ from django.utils.translation import ngettext
 from agentflow.display.layout import Arrow, Box, Ends, Point, arrange
 
 _MARGIN, _PADDING, _HEADER, _HEIGHT, _ICON, _SELF_LOOP = 14, 16, 30, 34, 20, 26
+_BROAD = 720  # past this a page scrolls the drawing, since shrinking it would make it unreadable
 _INK, _LINE, _PAPER = "#24292f", "#8c959f", "#ffffff"
 _PERSON = "M0 -1a2.8 2.8 0 1 0 0 -5.6a2.8 2.8 0 0 0 0 5.6M-5 6a5 4.5 0 0 1 10 0z"
 _CLOCK = "M-6 0a6 6 0 1 0 12 0a6 6 0 0 0 -12 0M0 -3.5V0l2.5 1.5"
@@ -49,8 +50,9 @@ def draw(structure: Mapping[str, Any], marks: Marks | None = None) -> SafeString
     drawing = _graph(structure, "", marks)
     width, height = drawing.width + 2 * _MARGIN, drawing.height + 2 * _MARGIN
     name = _text(_("Diagram of %(name)s") % {"name": structure["name"]})
+    classes = "af-graph" + " af-traced" * bool(marks) + " af-broad" * (width > _BROAD)
     return mark_safe(
-        f'<svg xmlns="http://www.w3.org/2000/svg" class="af-graph{" af-traced" if marks else ""}" role="img" '
+        f'<svg xmlns="http://www.w3.org/2000/svg" class="{classes}" role="img" '
         f'aria-label="{name}" width="{width:.0f}" height="{height:.0f}" viewBox="0 0 {width:.0f} {height:.0f}" '
         f'font-family="system-ui, sans-serif" font-size="13" text-anchor="middle" direction="ltr">'
         f'<rect class="af-paper" width="100%" height="100%" fill="{_PAPER}"/>'

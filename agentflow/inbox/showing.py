@@ -63,6 +63,14 @@ class Shower:
     def changes(self, before: Mapping[str, Any], after: Mapping[str, Any]) -> list[Row]:
         return [self._change(name, before, after) for name in public(diff.changed_keys(before, after))]
 
+    def sides(self, name: str, left: Mapping[str, Any], right: Mapping[str, Any]) -> list[SafeString]:
+        """One key of two states. Texts have their differences marked."""
+        old, new = left.get(name), right.get(name)
+        if isinstance(old, str) and isinstance(new, str) and isinstance(self._typed(name, old), str):
+            pieces = diff.by_word(old, new)
+            return [self.painter().pieces([one for one in pieces if one[0] != other]) for other in ("added", "removed")]
+        return [self.row(name, side[name]).html if name in side else escape("—") for side in (left, right)]
+
     def painter(self) -> Painter:
         self._painters.append(Painter(self._named_row, whole=self._whole))
         return self._painters[-1]

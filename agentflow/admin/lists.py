@@ -1,0 +1,254 @@
+"""The admin's lists. Rows are read-only: every change is a verb."""
+
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from django.contrib import admin, messages
+from django.core.exceptions import PermissionDenied
+from django.db.models import QuerySet
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+from django.urls import URLPattern, path
+from django.utils.html import format_html
+from django.utils.text import Truncator
+from django.utils.translation import gettext_lazy as _
+from django.utils.translation import ngettext
+
+from agentflow import access, runs
+from agentflow.admin import controls, overview, run_page, starting, travel
+from agentflow.admin.alerts import alerts, unanswerable
+from agentflow.admin.common import find, thread_name, url
+from agentflow.display import words
+from agentflow.errors import AgentflowError
+from agentflow.graph.registry import GRAPHS
+from agentflow.inbox import question, sites
+from agentflow.models import PendingResponse, Run, Tag
+
+MOST_AT_ONCE = 100
+_ID = re.compile(r"[0-9a-fA-F-]{8,36}")
+
+if TYPE_CHECKING:
+    _ModelAdmin = admin.ModelAdmin[Any]
+else:
+    _ModelAdmin = admin.ModelAdmin
+
+
+def _badge(tone: str, text: Any) -> str:
+    return format_html('<span class="af-badge af-{}">{}</span>', tone, text)
+
+
+class GraphFilter(admin.SimpleListFilter):
+    """Lists the registered graphs, since asking the table would read all of it. Search finds the others."""
+
+    title, parameter_name, field = _("workflow"), "graph", "graph"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+        return [(name, words.label(name)) for name in sorted({*GRAPHS, *filter(None, [self.value()])})]
+
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
+        return queryset.filter(**{self.field: name.replace("\x00", "")}) if (name := self.value()) else queryset
+
+
+class RunGraphFilter(GraphFilter):
+    field = "run__graph"
+
+
+class UnanswerableFilter(admin.SimpleListFilter):
+    title, parameter_name = _("who can answer"), "answerers"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
+        return [("nobody", _("Nobody"))]
+
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
+        return unanswerable(queryset).order_by(*queryset.query.order_by) if self.value() else queryset
+
+
+class ReadOnlyAdmin(_ModelAdmin):
+    change_list_template = "admin/agentflow/list.html"
+    list_per_page = 50
+    show_facets = admin.ShowFacets.NEVER
+    show_full_result_count = False
+    viewers = ("view_run",)
+
+    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return any(access.may(request.user, codename) for codename in self.viewers)
+
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return False
+
+    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    def get_actions(self, request: HttpRequest, *arguments: Any, **named: Any) -> dict[str, Any]:
+        """Leaves out the site's own actions, which know nothing of the engine's locks."""
+        found = super().get_actions(request, *arguments, **named)
+        return {name: action for name, action in found.items() if name in (self.actions or ())}
+
+    def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> tuple[Any, bool]:
+        return super().get_search_results(request, queryset, search_term.replace("\x00", "")[:200])
+
+
+class RunAdmin(ReadOnlyAdmin):
+    actions = ("retry", "cancel")
+    list_display = ("name", "workflow", "state", "why", "starter", "created_at")
+    list_filter = ("status", GraphFilter, "created_at")
+    list_select_related = False
+    ordering = ("-created_at", "-id")
+    search_fields = ("thread", "graph", "error")
+    search_help_text = _("Search by thread, workflow, error or run id.")
+    sortable_by = ("created_at",)
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Run]:
+        return access.runs(request.user).filter(parent=None).defer("traceback", "memo").prefetch_related("started_by")
+
+    def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> tuple[Any, bool]:
+        found, _repeats = super().get_search_results(request, queryset, search_term)
+        if _ID.fullmatch(text := search_term.strip()):
+            found |= queryset.filter(id__iendswith=text)
+        return found, False
+
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return access.may(request.user, "add_run")
+
+    def has_control_permission(self, request: HttpRequest) -> bool:
+        return access.may(request.user, "change_run")
+
+    def get_urls(self) -> list[URLPattern]:
+        pages: dict[str, tuple[str, Callable[..., HttpResponse]]] = {
+            "graphs": ("overview/", overview.graphs),
+            "compare": ("compare/", run_page.compare),
+            "edit": ("<uuid:pk>/edit/", travel.edit),
+            "fork": ("<uuid:pk>/fork/<uuid:at>/", travel.fork),
+            "act": ("<uuid:pk>/act/<slug:verb>/", controls.act),
+        }
+        guard = self.admin_site.admin_view
+        ours = [path(route, guard(view), name=f"agentflow_run_{name}") for name, (route, view) in pages.items()]
+        return [*ours, *super().get_urls()]
+
+    def add_view(self, request: HttpRequest, form_url: str = "", extra_context: Any = None) -> HttpResponse:
+        return starting.start(request)
+
+    def change_view(
+        self, request: HttpRequest, object_id: str, form_url: str = "", extra_context: Any = None
+    ) -> HttpResponse:
+        return run_page.show(request, object_id)
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        warnings = alerts(request.user) if self.has_view_permission(request) else {}
+        return super().changelist_view(request, {"title": _("Runs"), **warnings, **(extra_context or {})})
+
+    @admin.display(description=_("thread"))
+    def name(self, run: Run) -> str:
+        return thread_name(run) if run.fork_label == "a" else f"{thread_name(run)} ({run.fork_label})"
+
+    @admin.display(description=_("workflow"))
+    def workflow(self, run: Run) -> str:
+        return words.label(run.graph)
+
+    @admin.display(description=_("status"))
+    def state(self, run: Run) -> str:
+        return _badge(run.status, run.get_status_display())
+
+    @admin.display(description=_("reason"))
+    def why(self, run: Run) -> str:
+        return Truncator(run.reason[:200]).chars(90)
+
+    @admin.display(description=_("started by"))
+    def starter(self, run: Run) -> str:
+        return run.started_by.get_username() if run.started_by else ""
+
+    @admin.action(description=_("Retry the selected runs"), permissions=["control"])
+    def retry(self, request: HttpRequest, queryset: QuerySet[Run]) -> None:
+        if count := self._for_each(request, queryset, runs.retry):
+            messages.success(request, ngettext("Retrying %d run.", "Retrying %d runs.", count) % count)
+
+    @admin.action(description=_("Cancel the selected runs"), permissions=["control"])
+    def cancel(self, request: HttpRequest, queryset: QuerySet[Run]) -> None:
+        if count := self._for_each(request, queryset, runs.cancel):
+            messages.success(request, ngettext("Cancelled %d run.", "Cancelled %d runs.", count) % count)
+
+    def _for_each(self, request: HttpRequest, queryset: QuerySet[Run], verb: Callable[..., Run]) -> int:
+        chosen, refusals = list(queryset[: MOST_AT_ONCE + 1]), []
+        if len(chosen) > MOST_AT_ONCE:
+            messages.error(request, _("Select at most %d runs at a time. Nothing was changed.") % MOST_AT_ONCE)
+            return 0
+        for run in chosen:
+            try:
+                verb(run, by=request.user)
+            except AgentflowError as error:
+                refusals.append(str(error))
+        if count := len(refusals):
+            text = ngettext(
+                "%(count)d run was left alone: %(why)s", "%(count)d runs were left alone. One: %(why)s", count
+            )
+            messages.warning(request, text % {"count": count, "why": refusals[0]})
+        return len(chosen) - count
+
+
+class ResponseAdmin(ReadOnlyAdmin):
+    list_display = ("title", "workflow", "state", "created_at", "due_at")
+    list_filter = ("status", "kind", RunGraphFilter, UnanswerableFilter)
+    ordering = ("-id",)
+    search_fields = ("title",)
+    sortable_by = ("created_at", "due_at")
+    viewers = ("view_run", "view_pendingresponse")
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[PendingResponse]:
+        return access.responses(request.user).defer("shown").prefetch_related("run")
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        return super().changelist_view(request, {"title": _("Responses"), **(extra_context or {})})
+
+    def change_view(
+        self, request: HttpRequest, object_id: str, form_url: str = "", extra_context: Any = None
+    ) -> HttpResponse:
+        if not self.has_view_permission(request):
+            raise PermissionDenied
+        visible = access.responses(request.user)
+        pending = find(visible.select_related("run", "root"), object_id)
+        is_mine = access.waiting(request.user).filter(pk=pending.pk).exists()
+        context = question.describe(request, pending, visible, [])
+        context["review_url"] = sites.link("agentflow:review", pending.pk) if is_mine else ""
+        return sites.render(request, "admin/agentflow/response.html", context)
+
+    @admin.display(description=_("workflow"))
+    def workflow(self, pending: PendingResponse) -> str:
+        return words.label(pending.run.graph)
+
+    @admin.display(description=_("status"))
+    def state(self, pending: PendingResponse) -> str:
+        return _badge(**question.outcome(pending))
+
+
+class TagAdmin(ReadOnlyAdmin):
+    list_display = ("thread", "version", "workflow", "state", "created_at")
+    list_filter = ("outcome", GraphFilter)
+    ordering = ("-id",)
+    search_fields = ("thread", "graph")
+    sortable_by = ()
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Tag]:
+        return access.tags(request.user)
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        return super().changelist_view(request, {"title": _("Tags"), **(extra_context or {})})
+
+    def change_view(
+        self, request: HttpRequest, object_id: str, form_url: str = "", extra_context: Any = None
+    ) -> HttpResponse:
+        if not self.has_view_permission(request):
+            raise PermissionDenied
+        tag = find(self.get_queryset(request), object_id)
+        return redirect(f"{url(request, 'run_change', tag.run_id)}?at={tag.checkpoint_id}")
+
+    @admin.display(description=_("workflow"))
+    def workflow(self, tag: Tag) -> str:
+        return words.label(tag.graph)
+
+    @admin.display(description=_("outcome"))
+    def state(self, tag: Tag) -> str:
+        return _badge(tag.outcome, tag.get_outcome_display())

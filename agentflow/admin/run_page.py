@@ -1,0 +1,182 @@
+"""The page of one run, and the comparison of two."""
+
+import hashlib
+import time
+from typing import Any
+
+from django.db.models import Case, Count, Sum, When
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+from django.utils.translation import gettext as _
+from django.views.decorators.http import require_safe
+
+from agentflow import access
+from agentflow.admin import controls, timeline
+from agentflow.admin.alerts import alerts
+from agentflow.admin.common import find, name_of, needs, thread_name, url
+from agentflow.admin.story import Story
+from agentflow.display import conversation, diff, words
+from agentflow.graph.registry import find_plan
+from agentflow.graph.state import Delta
+from agentflow.inbox import sites
+from agentflow.inbox.showing import Shower, public
+from agentflow.models import Checkpoint, Run
+from agentflow.models.event import Event
+from agentflow.models.run import ENDED, JOIN, MOVING, RETURN, UNFINISHED
+
+_MOST_PLACES, _MOST_TAGS = 6, 20
+_PULSE_HEADER = "X-Agentflow-Pulse"
+
+
+@needs("view_run")
+@require_safe
+def show(request: HttpRequest, pk: Any) -> HttpResponse:
+    run = find(access.runs(request.user).select_related("started_by"), pk)
+    if run.parent_id:
+        return redirect(f"{url(request, 'run_change', run.root_id)}?at={run.head_id}")
+    pulse = _pulse(run)
+    if request.headers.get(_PULSE_HEADER) == pulse:
+        return HttpResponse(status=204)
+    story = Story(request.user, run)
+    at = request.GET.get("at") or run.head_id
+    chosen = find(story.checkpoints.select_related("run").defer("snapshot"), at) if at else None
+    shower = Shower(request, chosen.run if chosen else run)
+    activity = timeline.activity(run, Shower(request, run))
+    is_paused = run.pending.filter(kind="interrupt").exists()
+    may_fork = access.may(request.user, "fork_run") and find_plan(run.graph) is not None
+    context = {
+        **_heading(run),
+        **alerts(request.user, run),
+        **_inspect(request, shower, chosen),
+        "pulse": pulse,
+        "is_moving": run.status in MOVING,
+        "drawing": story.drawing(chosen if request.GET.get("at") else None),
+        "timeline": timeline.page(request, story, chosen),
+        "activity": activity,
+        "places": _places(request, run, activity),
+        "verbs": controls.offered(run, is_paused=is_paused) if access.may(request.user, "change_run") else (),
+        "is_paused": is_paused,
+        "may_fork": may_fork,
+        "may_edit": may_fork and _is_editable(run),
+        "is_gone": find_plan(run.graph) is None,
+        "spend": _spend(run),
+        "family": [
+            (range(min(depth, 8)), twig, twig.point and timeline.title(twig.point)) for depth, twig in story.family
+        ],
+        "compared": (story.point.root_id, run.pk) if story.point else (run.pk, story.family[-1][1].run.pk),
+        "tags": access.tags(request.user)
+        .filter(graph=run.graph, thread=run.thread)
+        .select_related("run")
+        .order_by("-version")[:_MOST_TAGS],
+        "is_cut": shower.is_cut,
+    }
+    if _PULSE_HEADER in request.headers:  # a live update would swallow messages that are meant for another tab
+        context["messages"] = ()
+    return sites.render(request, "admin/agentflow/run.html", context)
+
+
+def _heading(run: Run) -> dict[str, Any]:
+    took = words.span((run.ended_at - run.created_at).total_seconds()) if run.ended_at else ""
+    return {
+        "run": run,
+        "title": name_of(run),
+        "thread": thread_name(run),
+        "workflow": words.label(run.graph),
+        "took": took,
+    }
+
+
+def _pulse(run: Run) -> str:
+    """Changes whenever the page would, and now and then for its clocks. It is read first, so it misses nothing."""
+    tree = Run.objects.filter(root=run.pk).aggregate(Sum("token"), Count("pk"))
+    parts = (run.seq, run.status, run.head_id, run.spent, run.pausing, run.released, tree, int(time.time() // 20))
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def _inspect(request: HttpRequest, shower: Shower, chosen: Checkpoint | None) -> dict[str, Any]:
+    if chosen is None:
+        return {}
+    after, before = chosen._plain_state(), {}
+    delta = Delta.loads(chosen.delta)
+    parent = access.checkpoints(request.user).filter(pk=chosen.parent_id).select_related("run").first()
+    if parent and delta.take is None:
+        before = parent._plain_state()
+    changes = shower.changes(before, {name: value for name, value in after.items() if name in (*before, *delta.keys)})
+    talk = [conversation.KEY] if conversation.read(conversation.KEY, after.get(conversation.KEY)) else []
+    return {
+        "chosen": chosen,
+        "chosen_title": timeline.title(chosen),
+        "chosen_cost": words.cost(chosen.cost) if chosen.cost else "",
+        "changes": changes,
+        "conversation": shower.rows(after, talk),
+        "state": shower.rows(after, [name for name in public(after) if name not in talk]),
+    }
+
+
+def _is_editable(run: Run) -> bool:
+    return not (run.released or run.leased or run.head_id is None or run.phase in (JOIN, RETURN))
+
+
+def _places(request: HttpRequest, run: Run, activity: list[timeline.Happening]) -> dict[str, Any]:
+    """What the runs at the ends of the tree are doing, or waiting for."""
+    if run.status in ENDED:
+        return {}
+    ends = Run.objects.filter(root=run.pk, status__in=UNFINISHED)
+    ends = ends.exclude(pk__in=ends.exclude(parent=None).values("parent"))
+    stopped_first = Case(When(status__in=("failed", "blocked"), then=0), When(status="queued", then=2), default=1)
+    shown = list(ends.order_by(stopped_first, "depth", "position")[:_MOST_PLACES])
+    asked = {one.run_id: one for one in run.pending.filter(run__in=shown).exclude(kind="interrupt").defer("shown")}
+    mine = set(access.waiting(request.user).filter(root=run.pk, run__in=shown).values_list("pk", flat=True))
+    backing_off = [one.pk for one in shown if one.error and one.status in MOVING]
+    retries = Event.objects.filter(root=run.pk, run__in=backing_off, kind="retry").order_by("-seq")[:100]
+    left = {event.run_id: event.data.get("attempts_left") for event in reversed(retries)}
+    places = []
+    for one in shown:
+        pending = asked.get(one.pk)
+        emitted = (each for each in activity if each.event.kind == "custom" and each.event.run_id == one.pk)
+        progress = next(emitted, None) if one.status == "running" else None
+        places.append(
+            {
+                "run": one,
+                "path": "" if one.node.startswith("__") else one._path(one.node),
+                "item": one.position + 1 if one.role == "map" else None,
+                "pending": pending,
+                "review_url": sites.link("agentflow:review", pending.pk) if pending and pending.pk in mine else "",
+                "attempts_left": left.get(one.pk),
+                "due_in": words.span(one.due - time.time()) if one.due and one.due > time.time() + 1 else "",
+                "progress": progress if progress and progress.event.node == one.node else None,
+                "may_edit": one.parent_id is not None and not run.released and _is_editable(one),
+            }
+        )
+    return {"shown": places, "more": ends.count() - len(shown)}
+
+
+def _spend(run: Run) -> dict[str, Any] | None:
+    if run.budget is None and not run.spent:
+        return None
+    budget = "" if run.budget is None else words.cost(run.budget)
+    percent = min(100, int(100 * run.spent / run.budget)) if run.budget else 100
+    return {"spent": words.cost(run.spent), "budget": budget, "percent": percent}
+
+
+@needs("view_run")
+@require_safe
+def compare(request: HttpRequest) -> HttpResponse:
+    visible = access.runs(request.user).filter(parent=None)
+    left = find(visible, request.GET.get("left"))
+    right = find(visible.filter(graph=left.graph), request.GET.get("right"))
+    states = [run.head._plain_state() if run.head else {} for run in (left, right)]
+    shower, differing = Shower(request, left), public(diff.changed_keys(*states))
+    same = [name for name in public(states[0]) if name not in differing]
+    context = {
+        **_heading(left),
+        "title": _("Compare forks"),
+        "name": name_of(left),
+        "sides": [
+            {"run": run, "drawing": Story(request.user, run).drawing(), "spend": _spend(run)} for run in (left, right)
+        ],
+        "different": [(words.label(name), shower.sides(name, *states)) for name in differing],
+        "same": shower.rows(states[0], same),
+        "is_cut": shower.is_cut,
+    }
+    return sites.render(request, "admin/agentflow/compare.html", context)

@@ -1,0 +1,128 @@
+"""A page of a run's checkpoints, and its latest events."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+from uuid import UUID
+
+from django.db.models import F, Q
+from django.db.models.functions import Substr
+from django.http import HttpRequest
+from django.utils.translation import gettext as _
+from pydantic_core import from_json
+
+from agentflow.admin.story import Story
+from agentflow.display import words
+from agentflow.inbox.showing import Shower, public
+from agentflow.models import Checkpoint, Run
+from agentflow.models.event import Event
+
+PAGE_SIZE = 40
+_MOST_EVENTS, _MOST_ENTRIES, _DELTA_PREFIX, _MOST_TEXT = 300, 30, 20_000, 2000
+
+
+def page(request: HttpRequest, story: Story, chosen: Checkpoint | None) -> dict[str, Any]:
+    """The latest checkpoints, or those around `?before=` or `?after=`, oldest first."""
+    # A child's first checkpoint only repeats its parent's, unless a fork changed something there.
+    repeats = Q(kind="input", seq=None) | Q(kind="fork", delta="{}") & ~Q(run=F("root"))
+    listed = story.checkpoints.exclude(repeats)
+    ids = listed.values_list("pk", flat=True)
+    if after := _cursor(request, "after"):
+        pks = list(ids.filter(pk__gt=after).order_by("pk")[:PAGE_SIZE])
+    else:
+        before = _cursor(request, "before")
+        pks = list((ids.filter(pk__lt=before) if before else ids).order_by("-pk")[:PAGE_SIZE])[::-1]
+    found = Checkpoint.objects.filter(pk__in=pks).defer("delta", "snapshot").order_by("pk")
+    rows = found.annotate(
+        ready_at=F("parent__created_at"),
+        opening=Substr("delta", 1, _DELTA_PREFIX),
+        role=F("run__role"),
+        position=F("run__position"),
+        depth=F("run__depth"),
+        fork=F("run__fork_label"),
+    )
+    return {
+        "entries": [_entry(row, story.run, chosen) for row in rows],
+        "earlier": pks[0] if pks and listed.filter(pk__lt=pks[0]).exists() else None,
+        "later": pks[-1] if pks and listed.filter(pk__gt=pks[-1]).exists() else None,
+    }
+
+
+def _cursor(request: HttpRequest, name: str) -> UUID | None:
+    with suppress(ValueError):
+        return UUID(request.GET.get(name, ""))
+    return None
+
+
+def title(checkpoint: Checkpoint) -> str:
+    named = {"input": _("Input"), "join": _("Branches joined"), "edit": _("State edited"), "fork": _("Forked")}
+    return checkpoint.path if checkpoint.node else named.get(checkpoint.kind, checkpoint.kind)
+
+
+def _entry(row: Any, run: Run, chosen: Checkpoint | None) -> dict[str, Any]:
+    delta = from_json(row.opening, allow_partial=True, allow_inf_nan=True)
+    has_waited = row.ready_at is not None and row.kind in ("step", "skip", "review")
+    return {
+        "checkpoint": row,
+        "title": title(row),
+        "keys": ", ".join(public([*delta.get("set", ()), *delta.get("add", ())])),
+        "waited": words.span((row.created_at - row.ready_at).total_seconds() - row.seconds) if has_waited else "",
+        "ran": words.span(row.seconds) if row.kind == "step" else "",
+        "item": row.position + 1 if row.role == "map" else None,
+        "depth": min(row.depth, 3),
+        "inherited_from": row.fork if row.root_id != run.pk else "",
+        "is_chosen": chosen is not None and chosen.pk == row.pk,
+    }
+
+
+@dataclass
+class Happening:
+    """An event, or a stretch of text that one attempt emitted piece by piece."""
+
+    event: Event
+    text: str = ""
+    html: str = ""
+    pieces: list[str] = field(default_factory=list)
+
+
+def activity(run: Run, shower: Shower) -> list[Happening]:
+    """Newest first."""
+    events = Event.objects.filter(root=run.pk).order_by("-seq").defer("payload")
+    happenings: list[Happening] = []
+    streams: dict[tuple[Any, ...], Happening] = {}
+    for event in events.annotate(opening=Substr("payload", 1, _DELTA_PREFIX))[:_MOST_EVENTS]:
+        data = from_json(event.opening, allow_partial="trailing-strings", allow_inf_nan=True)
+        attempt = event.run_id, event.node, event.attempt
+        if event.kind == "custom" and isinstance(data, str) and attempt in streams:
+            streams[attempt].pieces.append(data)
+        elif len(happenings) < _MOST_ENTRIES:
+            happenings.append(happening := Happening(event))
+            streams = {key: stream for key, stream in streams.items() if key[0] != event.run_id}
+            if event.kind != "custom":
+                happening.text = " ".join(_sentences(event, data))
+            elif isinstance(data, str):
+                streams[attempt], happening.pieces = happening, [data]
+            else:
+                happening.html = shower.painter().paint(data)
+    for happening in happenings:
+        if text := "".join(reversed(happening.pieces)):
+            happening.text = text if len(text) <= _MOST_TEXT else f"…{text[-_MOST_TEXT:]}"
+    return happenings
+
+
+def _sentences(event: Event, data: dict[str, Any]) -> Iterator[str]:
+    if event.kind == "waiting" and data.get("kind") != "interrupt":
+        handed = _("Escalated") if "escalated" in data else _("Reassigned") if "reassigned" in data else _("Asked")
+        yield f"{handed}: {data.get('title', '')}"
+    elif event.kind == "answered":
+        yield _("Answered “%s”") % data.get("decision", "")
+    elif event.kind == "edited":
+        yield _("Edited %s") % ", ".join(data.get("keys", ()))
+    elif event.kind == "retry":
+        yield _("Attempt %(attempt)d failed: %(error)s") % {"attempt": event.attempt, "error": data.get("error", "")}
+    else:
+        named = {"started": _("Started"), "forked": _("Forked"), "resumed": _("Resumed"), **dict(Run.Status.choices)}
+        yield str(data.get("reason") or data.get("title") or named.get(event.kind, event.kind))
+    if data.get("by") and event.kind != "cancelled":
+        yield f"({data['by']})"

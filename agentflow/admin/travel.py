@@ -1,0 +1,180 @@
+"""Edits and forks. A preview calls the verb and rolls back, and a confirmation is kept only if it matches that."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+from uuid import UUID
+
+from django import forms
+from django.contrib import messages
+from django.db import DatabaseError, transaction
+from django.db.models import Count, Min
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+from django.utils.translation import gettext_lazy as _
+from django.views.decorators.http import require_http_methods
+
+from agentflow import access, runs
+from agentflow.admin import timeline
+from agentflow.admin.common import find, name_of, needs, url
+from agentflow.admin.story import Story
+from agentflow.display import words
+from agentflow.display.trace import Atlas
+from agentflow.errors import AgentflowError, InvalidState
+from agentflow.graph import export
+from agentflow.graph.codec import dumps, loads
+from agentflow.graph.nodes import END
+from agentflow.graph.registry import find_plan
+from agentflow.inbox import sites
+from agentflow.inbox.forms import StateForm, report
+from agentflow.inbox.showing import Shower, public
+from agentflow.models import Checkpoint, Run
+from agentflow.models.base import alias
+from agentflow.models.run import ENDED, JOIN, RETURN, UNFINISHED
+
+
+class OptionsForm(forms.Form):
+    goto = forms.ChoiceField(label=_("Go on from"), required=False)
+    cancel = forms.BooleanField(
+        label=_("Cancel the original"),
+        help_text=_("Otherwise both go on, and each may take the steps that lie ahead."),
+        required=False,
+        initial=True,
+    )
+
+
+@dataclass
+class Preview:
+    before: dict[str, Any]
+    after: dict[str, Any]
+    next_steps: list[str]
+    repeats: list[tuple[str, int]]
+    """The steps that have run since the checkpoint, with how often, and that lie ahead again."""
+    cancels: bool = False
+    fork_label: str = ""
+
+    @property
+    def seal(self) -> str:
+        return hashlib.sha256(dumps(vars(self)).encode()).hexdigest()
+
+
+Attempt = Callable[[dict[str, Any], dict[str, Any]], tuple[Run, Preview]]
+
+
+@needs("view_run", "fork_run")
+@require_http_methods(["GET", "HEAD", "POST"])
+def edit(request: HttpRequest, pk: UUID) -> HttpResponse:
+    run = find(access.runs(request.user).select_related("root"), pk)
+    # The fields are compared with the state that they were filled from, so a run that has moved is not set back.
+    base = find(run.checkpoints.select_related("run"), request.POST.get("base") or run.head_id)
+    options = OptionsForm(request.POST if request.method == "POST" else None)
+    del options.fields["cancel"]
+    if (plan := find_plan(run.graph, run.scope)) and run.status in ("failed", "blocked"):
+        steps = [("", _("Where it stopped")), *((name, name) for name in plan.nodes), (END, _("The end"))]
+        options.fields["goto"].choices = steps  # type: ignore[attr-defined]
+    else:
+        del options.fields["goto"]
+    story = Story(request.user, run.root)
+
+    def attempt(changes: dict[str, Any], chosen: dict[str, Any]) -> tuple[Run, Preview]:
+        edited = runs.edit(run, changes, goto=chosen.get("goto") or None, by=request.user)
+        head = Checkpoint.objects.select_related("parent").get(pk=edited.head_id or base.pk)
+        ahead = [] if edited.status in ENDED else [edited._path(name) for name in head.next or [END]]
+        repeats = _repeats(story, None, ahead) if chosen.get("goto") else []
+        before = head.parent._plain_state() if head.parent else {}
+        return edited, Preview(before, head._plain_state(), ahead, repeats)
+
+    page = {"title": _("Edit state"), "is_edit": True, "root": run.root, "edited": run}
+    return _form_page(request, base, options, attempt, page)
+
+
+@needs("view_run", "fork_run")
+@require_http_methods(["GET", "HEAD", "POST"])
+def fork(request: HttpRequest, pk: UUID, at: UUID) -> HttpResponse:
+    original = find(access.runs(request.user).filter(parent=None), pk)
+    story = Story(request.user, original)
+    point = find(story.checkpoints.select_related("run"), at)
+    options = OptionsForm(request.POST if request.method == "POST" else None)
+    del options.fields["goto"]
+    is_unfinished = original.status in UNFINISHED and not original.released
+    if not (is_unfinished and access.may(request.user, "change_run")):
+        del options.fields["cancel"]
+
+    def attempt(changes: dict[str, Any], chosen: dict[str, Any]) -> tuple[Run, Preview]:
+        forked = runs.fork(point, changes, by=request.user)
+        if chosen.get("cancel"):
+            runs.cancel(original, by=request.user)
+        ends = Run.objects.filter(root=forked.pk, status__in=UNFINISHED).exclude(phase__in=(JOIN, RETURN))
+        ahead = {
+            "/".join(filter(None, (scope, name)))
+            for scope, following in ends.values_list("scope", "head__following").distinct()
+            for name in loads(following) or [END]
+        }
+        copy = Checkpoint.objects.filter(root=forked.pk, parent=point.pk).values("run")
+        after = Checkpoint.objects.filter(run__in=copy).latest("pk")._plain_state()
+        repeats = _repeats(story, point, sorted(ahead))
+        cancels = bool(chosen.get("cancel"))
+        return forked, Preview(point._plain_state(), after, sorted(ahead), repeats, cancels, forked.fork_label)
+
+    page = {"title": _("Branch from here"), "root": original, "is_unfinished": is_unfinished}
+    return _form_page(request, point, options, attempt, page)
+
+
+def _repeats(story: Story, point: Checkpoint | None, next_steps: list[str]) -> list[tuple[str, int]]:
+    """Other forks count too: a payment that one of them made is as real as the original's."""
+    done = story.checkpoints
+    if point:
+        done = Checkpoint.objects.filter(root__in=[twig.run.pk for _depth, twig in story.family], pk__gt=point.pk)
+    counts = done.filter(kind="step").values_list("path").annotate(times=Count("pk"), first=Min("created_at"))
+    ran = [(path, times) for path, times, _first in counts.order_by("first")]
+    # What lies ahead follows the code of today, not the graph as it was drawn.
+    atlas = Atlas(export.to_json(plan)) if (plan := find_plan(story.run.graph)) else None
+    ahead = atlas.ahead_of(next_steps) if atlas else set()
+    return [(path, times) for path, times in ran if atlas is None or atlas.path(path) in ahead]
+
+
+def _form_page(
+    request: HttpRequest, base: Checkpoint, options: OptionsForm, attempt: Attempt, page: dict[str, Any]
+) -> HttpResponse:
+    plan, root = find_plan(base.run.graph, base.run.scope), page["root"]
+    if plan is None:
+        messages.error(request, _("The code no longer has this workflow, so its runs cannot be edited or forked."))
+        return redirect(url(request, "run_change", root.pk))
+    form, preview = StateForm(request, plan.codec, public(plan.codec.stored), base._plain_state()), None
+    if form.is_valid() and options.is_valid():
+        try:
+            with transaction.atomic(using=alias()):
+                result, preview = attempt(form.changes(), options.cleaned_data)
+                is_kept = request.POST.get("confirm") == preview.seal
+                transaction.set_rollback(not is_kept, using=alias())
+        except InvalidState as error:
+            report(form, error.key, str(error))
+        except AgentflowError as error:
+            form.add_error(None, str(error))
+        except DatabaseError:
+            raise
+        except Exception as error:  # the graph's own router, which was given values that it may never have met
+            failure = f"{type(error).__name__}: {error}"
+            form.add_error(None, _("The next step could not be chosen from these values. %s") % failure)
+        else:
+            if is_kept:
+                done = _("Fork %s has started.") % preview.fork_label if preview.fork_label else _("State edited.")
+                messages.success(request, done)
+                return redirect(url(request, "run_change", result.root_id))
+    shower = Shower(request, base.run)
+    context = {
+        **page,
+        "name": name_of(root),
+        "base": base,
+        "base_title": timeline.title(base),
+        "form": form,
+        "left_out": ", ".join(map(words.label, form.left_out)),
+        "options": options,
+        "preview": preview,
+        "is_outdated": preview is not None and "confirm" in request.POST,
+    }
+    if preview:
+        context["changes"] = shower.changes(preview.before, preview.after)
+        context["next_steps"] = [path for path in preview.next_steps if path != END]
+    return sites.render(request, "admin/agentflow/travel.html", context | {"is_cut": shower.is_cut})

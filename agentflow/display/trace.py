@@ -1,0 +1,87 @@
+"""Finds a run's way through its graph's `to_json()`."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from agentflow.display.svg import Marks
+from agentflow.graph.nodes import END, START
+
+_URGENCY = ("cancelled", "rejected", "queued", "waiting", "blocked", "failed", "running")
+
+
+class Move(NamedTuple):
+    """Checkpoints that are alike. `left` is the node whose way out they chose, if they chose one."""
+
+    kind: str
+    node: str
+    path: str
+    left: str
+    following: list[str]
+    times: int
+
+
+class Atlas:
+    """A graph and its subgraphs, by path."""
+
+    def __init__(self, structure: Mapping[str, Any]) -> None:
+        self.structure = structure
+        self._types: dict[str, str] = {}
+        self._renamed: dict[str, str] = {}
+        self._targets: dict[str, list[str]] = defaultdict(list)
+        self._read(structure, "")
+
+    def _read(self, structure: Mapping[str, Any], scope: str) -> None:
+        for node in structure["nodes"]:
+            self._types[scope + node["id"]] = node["type"]
+            self._renamed |= {scope + alias: scope + node["id"] for alias in node["data"].get("aliases", ())}
+        for edge in structure["edges"]:
+            self._targets[scope + edge["source"]].append(scope + edge["target"])
+        for name, inner in structure["subgraphs"].items():
+            self._read(inner, f"{scope}{name}/")
+
+    def path(self, scope: str, node: str = "") -> str:
+        """Where a stored place is in this drawing, in which nodes may have new names."""
+        path = ""
+        for name in filter(None, (*scope.split("/"), node)):
+            path = f"{path}/{name}" if path else name
+            path = self._renamed.get(path, path)
+        return path
+
+    def marks(self, moves: Iterable[Move], places: Iterable[tuple[str, str, str]], *, completed: bool) -> Marks:
+        """`places` has the scope, node and status of each run that has stopped or is working at a node."""
+        visits: Counter[str] = Counter({END: 1} if completed else {})
+        chosen = set()
+        for move in moves:
+            scope = move.path.removesuffix(move.node).rstrip("/")
+            here, source = self.path(scope, move.node), move.left or move.node
+            if move.node and (move.kind != "review" or self._types.get(here) == "review"):
+                visits[here] += move.times
+            if move.kind == "join" and move.node:
+                visits[self.path(here, END)] = 1
+            if source == START:
+                visits[self.path(scope, START)] = 1
+            if source:
+                chosen |= {(self.path(scope, source), self.path(scope, one)) for one in move.following or [END]}
+        active = {}
+        for scope, node, status in sorted(places, key=lambda place: _URGENCY.index(place[2])):
+            active[self.path(scope, node)] = status
+        marks = Marks(dict(visits), set(), active)
+        # A way that an edit or a fork chose again was never walked.
+        marks.taken.update(ends for ends in chosen if marks.reached(ends[1]))
+        return marks
+
+    def ahead_of(self, paths: Iterable[str]) -> set[str]:
+        """Every node that a run at these nodes could still reach, these included."""
+        reached, pending = set(), list(paths)
+        while pending:
+            if (path := pending.pop()) not in reached:
+                reached.add(path)
+                pending += self._after(path)
+        return reached
+
+    def _after(self, path: str) -> Iterator[str]:
+        scope, _, node = path.rpartition("/")
+        yield from self._targets[scope if node == END and scope else path]
+        if self._types.get(path) == "subgraph":
+            yield f"{path}/{START}"
