@@ -26,6 +26,7 @@ def main():
     parser.add_argument("--runs", type=int, default=700, help="for each setup")
     parser.add_argument("--faults", type=int, default=70, help="for each setup")
     parser.add_argument("--only", choices=FAULTS, nargs="+", default=FAULTS, help="the kinds of fault")
+    parser.add_argument("--patience", type=float, default=60, help="seconds without progress that count as stranded")
     parser.add_argument("--without-fence", action="store_true", help="break the engine, to show that this can fail")
     options = parser.parse_args()
     if options.runs < 1 or options.faults < 1:

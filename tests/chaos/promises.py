@@ -62,7 +62,7 @@ def nothing_lost(traffic):
 def _went_the_whole_way(graph, state):
     if graph == flows.support.name:
         roles = [message["role"] for message in state["messages"]]
-        return (state["answer"], roles) == ("Done.", ["user", "assistant", "tool", "tool", "assistant"])
+        return (state.get("answer"), roles) == ("Done.", ["user", "assistant", "tool", "tool", "assistant"])
     reads = "".join(f"read{source} " for source in state["sources"])
     ways = {
         flows.order.name: "validate reserve (finalise|release)",

@@ -39,9 +39,9 @@ def test_the_promises_hold_under_every_kind_of_fault():
 def test_the_chaos_command_fails_without_the_fence():
     require("PostgreSQL's initdb", find_programs())
 
-    status, output = chaos(
-        "--setup", "postgres-orm", "--runs", "20", "--faults", "2", "--only", "freeze", "--without-fence"
-    )
+    size = ["--runs", "20", "--faults", "3", "--only", "freeze", "--patience", "3"]
+
+    status, output = chaos("--setup", "postgres-orm", *size, "--without-fence")
 
     assert status == 1
     assert "nothing doubled: BROKEN" in output, output

@@ -15,8 +15,6 @@ from tests.chaos.promises import PROMISES
 from tests.chaos.traffic import Traffic
 
 MOST_IN_FLIGHT = 40
-PATIENCE = 45
-"""Seconds with no new checkpoint, after which whatever is unfinished counts as stranded."""
 
 
 def trial(options, clusters, postgres):
@@ -35,7 +33,7 @@ def trial(options, clusters, postgres):
                 f"{options.setup}: fault {number} of {len(plan)}, {kind}, after {len(traffic.started)} runs", flush=True
             )
             keep_busy(traffic, saboteur.submit(faults.strike, kind), until=options.runs * number // len(plan))
-    settle(traffic)
+    settle(traffic, options.patience)
 
     print(f"\n{options.setup}, seed {options.seed}, {time.monotonic() - began:.0f} s")
     summarise(traffic, plan)
@@ -58,9 +56,9 @@ def keep_busy(traffic, fault, *, until):
     fault.result()
 
 
-def settle(traffic):
+def settle(traffic, patience):
     count, moved = 0, time.monotonic()
-    while time.monotonic() - moved < PATIENCE:
+    while time.monotonic() - moved < patience:
         traffic.act()
         with traffic.through_outages():
             if not (traffic.has_plans or runs.incomplete().exists()):
