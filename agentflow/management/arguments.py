@@ -1,0 +1,85 @@
+"""The command's arguments. Each converter's error says what to type instead."""
+
+import json
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
+from datetime import date, timedelta
+from typing import Any
+from uuid import UUID
+
+from agentflow.models import Run
+
+
+def add_subcommands(parser: ArgumentParser) -> None:
+    subcommands = parser.add_subparsers(dest="subcommand", required=True)
+
+    def add(name: str, summary: str) -> ArgumentParser:
+        subparser = subcommands.add_parser(name, help=summary, description=summary)
+        # Django reads these wherever they stand, and people type them last.
+        for option in ("--settings", "--pythonpath"):
+            subparser.add_argument(option, default=SUPPRESS, help=SUPPRESS)
+        return subparser
+
+    start = add("start", "Queue a run, and print its id.")
+    start.add_argument("graph", type=name)
+    start.add_argument("--input", type=json_object, metavar="JSON", help="the first state, as a JSON object")
+    start.add_argument("--follow", action="store_true", help="print its events until it ends, fails or waits")
+
+    listing = add("list", "List the registered graphs and the newest runs.")
+    listing.add_argument("--graph", type=name, help="only this graph's runs")
+    listing.add_argument("--status", choices=Run.Status.values, help="only runs with this status")
+    listing.add_argument("--limit", type=count, default=50, metavar="N", help="how many runs (default: 50)")
+
+    add("show", "Print a run's status, state, open questions and history.").add_argument("run", type=run_id)
+
+    graph = add("graph", "Print a graph's structure.")
+    graph.add_argument("graph", type=name)
+    graph.add_argument("--format", choices=["json", "mermaid", "svg"], default="mermaid", help="default: mermaid")
+
+    add("sweep", "Wake the workers for whatever is overdue. Running workers do this by themselves.")
+    add("check", "Exit with status 1 if this code would block a live run.")
+
+    prune = add("prune", "Delete old runs that have ended.")
+    prune.add_argument("--older-than", type=days, required=True, metavar="DAYS", help="how long ago they ended")
+    prune.add_argument("--keep-tags", type=count, default=0, metavar="N", help="keep each thread's newest N tags")
+    prune.add_argument("--dry-run", action="store_true", help="count them, and delete nothing")
+
+
+def name(text: str) -> str:
+    if not text.strip().isprintable():
+        raise ArgumentTypeError(f"{text!r:.100} is not a graph's name. The list subcommand shows them.")
+    return text.strip()
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text.removeprefix("\ufeff"))
+    except (ValueError, RecursionError) as error:
+        raise ArgumentTypeError(f"this is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise ArgumentTypeError("""give a JSON object of state keys, such as '{"amount": "750"}'""")
+    return value
+
+
+def run_id(text: str) -> UUID:
+    try:
+        return UUID(text.strip())
+    except ValueError:
+        raise ArgumentTypeError(f"{text!r:.100} is not a run's id. The list subcommand shows them.") from None
+
+
+def count(text: str) -> int:
+    if not text.strip().isdecimal() or len(text.strip()) > 9:
+        raise ArgumentTypeError(f"give a whole number from 0 to 999999999, not {text!r:.100}")
+    return int(text)
+
+
+def days(text: str) -> timedelta:
+    try:
+        age = timedelta(days=float(text))
+        if timedelta(0) <= age < date.today() - date(1970, 1, 1):
+            return age
+    except (ValueError, OverflowError):
+        pass
+    raise ArgumentTypeError(
+        f"give a number of days, 0 or more and reaching back no further than 1970, not {text!r:.100}"
+    )

@@ -1,0 +1,95 @@
+"""Runs and events as lines for a terminal."""
+
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from typing import Any
+
+from django.utils import timezone
+
+from agentflow.graph.codec import dumps
+from agentflow.models import Checkpoint, PendingResponse, Run
+from agentflow.models.event import Event
+
+WIDEST_VALUE = 200
+MOST_CHILDREN = 50
+
+
+def printable(text: str) -> str:
+    """One line, in which a user's or a model's control characters cannot drive the terminal."""
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def table(rows: Sequence[Sequence[object]], indent: str = "") -> Iterator[str]:
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        yield (indent + "  ".join(map(str.ljust, row, widths))).rstrip()
+
+
+def run_list(runs: Sequence[Run]) -> Iterator[str]:
+    rows = [(run.pk, run.graph, run.thread, run.status, _time(run.created_at), _why(run)) for run in runs]
+    return table([("RUN", "GRAPH", "THREAD", "STATUS", "STARTED", "REASON"), *rows])
+
+
+def run_details(run: Run) -> Iterator[str]:
+    facts = {
+        "Run": run.pk,
+        "Graph": run.graph,
+        "Thread": f"{run.thread} (fork {run.fork_label})",
+        "Parent": run.parent_id,
+        "Status": run.status,
+        "Reason": run.reason,
+        "Error": run.error,
+        "Next": ", ".join(run.next),
+        "Started": _time(run.created_at) + (f" by {run.started_by.get_username()}" if run.started_by else ""),
+        "Spent": run.spent and f"{run.spent.normalize():f}",
+    }
+    yield from table([(name, value) for name, value in facts.items() if value])
+    state = run.head._plain_state() if run.head else {}
+    yield from _section("State", [(key, dumps(value)) for key, value in state.items()])
+    yield from _section("Open questions", [_question(pending) for pending in run.pending])
+    children = Run.objects.filter(parent=run).order_by("created_at", "position")
+    rows = [(child.pk, child.status, _why(child)) for child in children[:MOST_CHILDREN]]
+    yield from _section(f"Children ({len(rows)} of {children.count()})", rows)
+    yield from _section("History", [_checkpoint(checkpoint) for checkpoint in run.history()])
+
+
+def event_line(event: Event) -> str:
+    data = event.data["update"] if event.kind in ("started", "step", "skipped") else event.data
+    parts = [_time(event.created_at), event.kind.ljust(9), event.path, event.type, _brief(data)]
+    return "  ".join(filter(None, parts))
+
+
+def outcome(run: Run) -> str:
+    return f"Run {run.pk} is {run.status}" + (f": {why}" if (why := run.error or run.reason) else ".")
+
+
+def _section(title: str, rows: Sequence[Sequence[object]]) -> Iterator[str]:
+    if rows:
+        yield from ("", title)
+        yield from table(rows, indent="  ")
+
+
+def _question(pending: PendingResponse) -> tuple[object, ...]:
+    return pending.pk, pending.path, pending.title, f"due {_time(pending.due_at)}" if pending.due_at else ""
+
+
+def _checkpoint(checkpoint: Checkpoint) -> tuple[object, ...]:
+    took = f"{checkpoint.duration.total_seconds():.3f} s"
+    return _time(checkpoint.created_at), checkpoint.kind, checkpoint.path, took, _brief(checkpoint._plain_update())
+
+
+def _why(run: Run) -> str:
+    return _shorten(run.error or run.reason)
+
+
+def _brief(data: Any) -> str:
+    return "" if data in (None, {}) else _shorten(dumps(data))
+
+
+def _shorten(text: str) -> str:
+    return text if len(text) <= WIDEST_VALUE else f"{text[:WIDEST_VALUE]}..."
+
+
+def _time(moment: datetime) -> str:
+    return f"{timezone.localtime(moment) if timezone.is_aware(moment) else moment:%Y-%m-%d %H:%M:%S}"
