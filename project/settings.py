@@ -85,5 +85,5 @@ if find_spec("drf_spectacular"):
     REST_FRAMEWORK["DEFAULT_SCHEMA_CLASS"] = "drf_spectacular.openapi.AutoSchema"
     SPECTACULAR_SETTINGS = {"TITLE": "agentflow demo", "SERVE_INCLUDE_SCHEMA": False}
 
-if find_spec("pydantic_ai") and (BASE_DIR / "project" / "support" / "apps.py").exists():
+if find_spec("pydantic_ai"):
     INSTALLED_APPS += ["project.support"]

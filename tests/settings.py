@@ -9,9 +9,7 @@ from project.settings import *  # noqa: F403
 from tests.support.databases import chosen_vendor
 
 DEBUG = False
-INSTALLED_APPS = [*demo.INSTALLED_APPS, "tests.bank"]
-if (demo.BASE_DIR / "tests/agents/store/models.py").exists():
-    INSTALLED_APPS += ["tests.agents.store"]
+INSTALLED_APPS = [*demo.INSTALLED_APPS, "tests.bank", "tests.agents.store"]
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
 EMAIL_BACKEND = "django.core.mail.backends.locmem.EmailBackend"
 

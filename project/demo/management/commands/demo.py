@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from django.apps import apps
 from django.conf import settings
 from django.core.management import BaseCommand, CommandError, CommandParser, call_command
 from django.db import OperationalError, connections
@@ -58,9 +59,11 @@ class Command(BaseCommand):
             raise CommandError(f"The {ended} ended by itself. Its output is above.")
 
     def announce(self, port: int, passwords: dict[str, str]) -> None:
+        pages = {"Inbox": "agentflow:inbox", "Runs": "admin:agentflow_run_changelist"}
+        if apps.is_installed("project.support"):
+            pages["Support chat"] = "support:chat"
         lines = [
-            f"Inbox: http://{HOST}:{port}{reverse('agentflow:inbox')}",
-            f"Runs:  http://{HOST}:{port}{reverse('admin:agentflow_run_changelist')}",
+            *(f"{title}: http://{HOST}:{port}{reverse(name)}" for title, name in pages.items()),
             *(f"Log in as {username} with the password {password}" for username, password in passwords.items()),
             "Press Ctrl-C to stop.",
         ]
