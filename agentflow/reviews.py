@@ -7,7 +7,7 @@ from typing import Any
 
 from django.db.models import QuerySet
 
-from agentflow.engine import answers, db, questions, requests
+from agentflow.engine import answers, db, fit, questions, requests
 from agentflow.engine.context import refuse_own_thread
 from agentflow.engine.tree import Tree, locked
 from agentflow.errors import Conflict, InvalidAnswer, InvalidGraph, NotAllowed
@@ -77,5 +77,6 @@ def reassign(pending: PendingResponse, to: Any, *, by: Any) -> PendingResponse:
 @contextmanager
 def _acting_on(pending: PendingResponse, by: Any) -> Iterator[tuple[Tree, Run, PendingResponse]]:
     refuse_own_thread(pending.run.graph, pending.run.thread)
+    fit.upgrade_if_old(pending.run)
     with locked(pending.run, requests.actor(by)) as (tree, run):
         yield tree, run, PendingResponse.objects.get(pk=pending.pk)

@@ -22,12 +22,12 @@ from agentflow.errors import (
 )
 from agentflow.graph.annotations import append
 from agentflow.graph.codec import dumps
-from agentflow.graph.functions import on_callers_values
+from agentflow.graph.functions import evaluate, on_callers_values
 from agentflow.graph.review import APPROVE, REJECT, Answer, Review
 from agentflow.graph.state import Delta
 from agentflow.models import PendingResponse, Run, audience
 from agentflow.models.decision import Decision
-from agentflow.models.run import ENTER
+from agentflow.models.run import ENTER, MOVING
 
 GATE = ""
 """The name of a gate's approval in a visit's memo. Those of `ctx.ask` are named by their keys."""
@@ -41,12 +41,13 @@ def answer(
     if not isinstance(decision, str) or decision not in terms.labels:
         raise InvalidAnswer({"decision": [f"{decision!r:.100} is not offered. {_suggest(decision, terms.labels)}"]})
     visit = fit.adopt_for_verb(tree, run)
+    if run.status in MOVING:
+        raise Conflict("A new version of the workflow has changed this question. Answer it when it is asked again.")
     review = _live_review(visit, terms.role)
     try:
         own = vet(visit, review, terms, decision, changes)
         if decision == APPROVE and by is not None:
-            if own and (reopened := _reopen(tree, visit, pending, review, own)):
-                _record(tree, run, reopened, decision, own, comment)
+            if own and (reopened := _reopen(tree, visit, pending, review, own, comment)):
                 return reopened
             if not own and pending.decisions.count() + 1 < terms.quorum:
                 _record(tree, run, pending, decision, own, comment)
@@ -93,24 +94,29 @@ def _live_review(visit: Visit, role: str) -> Review | None:
 
 
 def _reopen(
-    tree: Tree, visit: Visit, pending: PendingResponse, review: Review | None, own: dict[str, Any]
+    tree: Tree, visit: Visit, pending: PendingResponse, review: Review | None, own: dict[str, Any], comment: str
 ) -> PendingResponse | None:
-    """After a change, asks again if one approval is not enough: earlier ones were given to other values."""
-    terms = pending._terms
+    """After a change, asks again unless the changer can approve the new values alone."""
+    terms, run = pending._terms, visit.run
     changes = {**terms.changes, **own}
     question = questions.Question(pending.kind, pending.key, pending.title, pending.description)
     question.shown, question.terms = {**pending._plain_values(), **own}, terms
+    is_beyond_them = False
     if review:
-        state = checkpoints.changed(visit, Delta(set=changes))
+        state, shown = (checkpoints.changed(visit, Delta(set=values)) for values in (changes, terms.changes))
         with on_callers_values("A function of the review"):
             question = questions.compose(visit, review, pending.key, terms.role, state)
+            before = questions.assignees(evaluate(review.assign, visit.view(shown)))
+        is_beyond_them = question.assignees != before and not questions.includes(question.assignees, tree.by)
     quorum = max(terms.quorum, question.terms.quorum)
-    if quorum == 1:
+    if quorum == 1 and not is_beyond_them:
         return None
     question.terms = replace(terms, quorum=quorum, changes=changes, labels=question.terms.labels)
     question.allow_starter = pending.allow_starter
     questions.close(tree, pending, "withdrawn")
-    return questions.ask(tree, visit.run, question, replaces=pending)
+    reopened = questions.ask(tree, run, question, replaces=pending, keep_assignees=not is_beyond_them)
+    _record(tree, run, pending if is_beyond_them else reopened, APPROVE, own, comment)
+    return reopened
 
 
 def _record(
@@ -182,6 +188,8 @@ def expire(tree: Tree, visit: Visit, pending: PendingResponse) -> None:
         return
     decision, comment = terms.on_deadline, "The deadline passed."
     try:
+        if decision == APPROVE and terms.changes:
+            raise InvalidAnswer({"__all__": ["One person had changed it, and nobody seconded that."]})
         vet(visit, _live_review(visit, terms.role), terms, decision, None)
     except InvalidAnswer as error:
         decision, comment = REJECT, db.clean(f"The deadline passed, and it could not be approved. {error}")

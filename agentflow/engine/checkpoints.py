@@ -21,7 +21,7 @@ from agentflow.models import Checkpoint, Run
 from agentflow.models.base import alias, load_rows, new_id
 from agentflow.models.run import ENTER, LEAVE, SPLIT
 
-_SNAPSHOT_SLACK = 64 * 1024
+_SNAPSHOT_SLACK, _LARGE = 64 * 1024, 1024
 NEW_VISIT = {"attempt": 0, "crashes": 0, "memo": "{}"}
 
 
@@ -121,7 +121,10 @@ def draft(
     version: int | None = None,
 ) -> Draft:
     """With a `way`, the checkpoint ends the run's visit. Without one, the run stays where it is."""
-    run, before, text = visit.run, visit.frame, delta.dumps()
+    run, before = visit.run, visit.frame
+    if kind == "step" and run.parent_id is None:  # a child's updates are replayed, so it keeps them all
+        delta = _without_repeats(delta, before.state, state)
+    text = delta.dumps()
     is_child_input = kind == "input" and run.parent_id is not None
     weight = state.size if is_child_input else before.weight + frames.ROW_WEIGHT + len(text)
     snapshot = None
@@ -160,6 +163,16 @@ def draft(
     is_event = kind in ("step", "skip", "join") or (kind == "input" and not is_child_input)
     completes = way is not None and way.phase == ENTER and not pauses and visit.ends_at(way.node)
     return Draft(row, fields, frame, is_event, completes)
+
+
+def _without_repeats(delta: Delta, before: State, after: State) -> Delta:
+    """A step that returns a large value unchanged does not store it again."""
+    repeats = [
+        name
+        for name, plain in delta.set.items()
+        if before.sizes.get(name) == after.sizes[name] > _LARGE and dumps(before.values[name]) == dumps(plain)
+    ]
+    return replace(delta, set={k: v for k, v in delta.set.items() if k not in repeats}) if repeats else delta
 
 
 def write(tree: Tree, visit: Visit, checkpoint: Draft) -> Visit:

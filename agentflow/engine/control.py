@@ -1,5 +1,6 @@
 """Pauses, resumes, retries, cancels and releases runs. The caller holds the tree's lock."""
 
+import time
 from decimal import Decimal
 from typing import Any
 
@@ -8,9 +9,10 @@ from django.db.models import QuerySet
 from agentflow.engine import checkpoints, fit, guards, questions, status, threads
 from agentflow.engine.travel import note_editor
 from agentflow.engine.tree import Tree
-from agentflow.errors import Conflict, InvalidState
+from agentflow.errors import BudgetExceeded, Conflict, InvalidState
 from agentflow.graph.codec import dumps, loads
 from agentflow.graph.functions import on_callers_values
+from agentflow.graph.nodes import END
 from agentflow.models import Run
 from agentflow.models.run import ENDED, ENTER, UNFINISHED
 
@@ -29,7 +31,8 @@ def pause(tree: Tree, run: Run) -> None:
         raise _refuse(run, "paused")
     tree.set_all(_unfinished(run), pausing=True)
     # The rest pause when a worker next moves them.
-    if run.status == "queued" and run.phase == ENTER and not run.node.startswith("__"):
+    is_due = run.status == "queued" and run.due is not None and run.due <= time.time()
+    if is_due and run.phase == ENTER and run.node != END:
         questions.pause(tree, run, f"Paused before {run._path(run.node)}")
 
 
@@ -82,6 +85,8 @@ def retry(tree: Tree, run: Run, budget: Decimal | None) -> None:
     failed = tree.select(_unfinished(run).filter(status="failed").order_by("depth", "position"))
     parents = {one.parent_id for one in failed}
     for one in failed:
+        if budget is not None and one.budget is not None and one.error.startswith(BudgetExceeded.__name__):
+            tree.set(one, budget=max(one.budget, budget))
         if one.pk not in parents:
             checkpoints.remember(tree, one, failures=None, recoveries=None)
             tree.set(one, crashes=0, error="", traceback="", ended_at=None)

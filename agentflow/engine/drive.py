@@ -69,7 +69,9 @@ def _ring(claimed: Run) -> None:
     """A deadline has passed, or a sleep has ended."""
     with fenced(claimed) as (tree, run):
         if pending := questions.open_on(run):
-            answers.expire(tree, fit.adopt(tree, fit.visit_of(run)), pending)
+            visit = fit.adopt(tree, fit.visit_of(run))
+            if run.status == "waiting":  # an upgrade may have withdrawn the question
+                answers.expire(tree, visit, pending)
         else:
             checkpoints.remember(tree, run, until=0)
             status.wake(tree, run)

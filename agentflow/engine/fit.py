@@ -1,13 +1,14 @@
 """Matches a stored run with the code as it is today."""
 
+from contextlib import suppress
 from typing import Any
 
 from django.db.models.signals import post_migrate
 
-from agentflow.engine import checkpoints, db, frames
+from agentflow.engine import checkpoints, db, frames, questions, status
 from agentflow.engine.checkpoints import Visit
 from agentflow.engine.frames import Frame
-from agentflow.engine.tree import Tree
+from agentflow.engine.tree import Tree, locked
 from agentflow.errors import Conflict, _Misfit
 from agentflow.graph import export
 from agentflow.graph.codec import dumps, loads
@@ -15,7 +16,7 @@ from agentflow.graph.plan import Plan
 from agentflow.graph.registry import GRAPHS
 from agentflow.graph.state import Delta, check_fit
 from agentflow.models import Run
-from agentflow.models.run import BEGIN, JOIN, RETURN, SPLIT
+from agentflow.models.run import BEGIN, ENTER, JOIN, RETURN, SPLIT
 
 _stored: set[str] = set()
 
@@ -118,12 +119,37 @@ def adopt(tree: Tree, visit: Visit) -> Visit:
         return visit
     if delta := upgrade_delta(plan, visit.frame):
         state = visit.frame.state.after(delta)
+        dropped = visit.frame.state.values.keys() - state.values.keys()
         visit = checkpoints.write(tree, visit, checkpoints.draft(visit, "edit", "", delta, state, None))
         tree.log(run, "edited", {"checkpoint": run.head_id, "upgrade": [run.version, plan.version]})
+        _void_stale_question(tree, run, delta, dropped)
     tree.set(run, version=plan.version, structure_id=store_structure(tree, top_plan(run)))
     renamed = [node.name for node in plan.nodes.values() if run.node in node.aliases]
     tree.set(run, node=renamed[0] if renamed else run.node)
     return visit
+
+
+def _void_stale_question(tree: Tree, run: Run, upgrade: Delta, dropped: set[str]) -> None:
+    """A reviewer must not answer in the names or units of the old version, so the question is asked again."""
+    approvals = checkpoints.recall(run).get("approvals", {})
+    for approval in approvals.values():
+        approval["guards"] += upgrade.keys
+    checkpoints.remember(tree, run, approvals=approvals or None)
+    if (pending := questions.open_on(run)) and pending.kind == "review":
+        terms, keys = pending._terms, plan_for(run, place=False).codec.stored
+        named = {*terms.guards, *terms.edit, *filter(None, [terms.into])}
+        if terms.changes or named & {*upgrade.keys, *dropped} or named - keys.keys():
+            questions.close(tree, pending, "withdrawn")
+            status.wake(tree, run)
+
+
+def upgrade_if_old(run: Run) -> None:
+    """Upgrades a waiting run in a transaction of its own. One that does not fit is left to whoever moves it."""
+    with suppress(_Misfit):
+        if run.version < plan_for(run).version:
+            with locked(run) as (tree, current):
+                if current.status == "waiting" and current.phase == ENTER:
+                    adopt(tree, visit_of(current))
 
 
 def adopt_for_verb(tree: Tree, run: Run, *, place: bool = True) -> Visit:

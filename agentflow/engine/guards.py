@@ -28,6 +28,17 @@ def guarded(way: Iterable[tuple[Link, Delta]]) -> dict[str, str]:
     return guards
 
 
+def set_by_hand(way: Iterable[tuple[Link, Delta]]) -> set[str]:
+    """The keys that a person was the last to set on this way."""
+    manual: set[str] = set()
+    for link, delta in way:
+        if link.kind in ("step", "join"):
+            manual = manual.difference(delta.keys).union(delta.manual)
+        elif delta.take is None:
+            manual.update(delta.keys)
+    return manual
+
+
 def parsed(way: Iterable[Link]) -> list[tuple[Link, Delta]]:
     return [(link, Delta.loads(link.delta)) for link in way]
 

@@ -3,14 +3,18 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
-from agentflow.engine import claim, db, sweep, wake
+from django.db.models import F
+
+from agentflow.engine import checkpoints, claim, db, sweep, wake
 from agentflow.engine.context import current_step
 from agentflow.engine.drive import drive
 from agentflow.engine.lease import Lease, keeper
 from agentflow.errors import Conflict
-from agentflow.models import Run
+from agentflow.graph.codec import dumps
+from agentflow.models import PendingResponse, Run
 from agentflow.models.event import Event, read_events
 
 Listener = Callable[[Event], object]
@@ -59,7 +63,13 @@ def advance(run: Run, on_event: Listener | None) -> None:
         driver.work()
 
 
-def drain() -> None:
+def drain(earlier: float) -> None:
+    if earlier:
+        Run.objects.exclude(due=None).update(due=F("due") - earlier)
+        PendingResponse.objects.filter(status="open").update(due_at=F("due_at") - timedelta(seconds=earlier))
+        for run in Run.objects.filter(memo__contains='"until"'):
+            if until := (memo := checkpoints.recall(run)).get("until"):
+                Run.objects.filter(pk=run.pk).update(memo=dumps({**memo, "until": until - earlier}))
     with _quietly():
         sweep.block_waiting()
         sweep.unblock()

@@ -38,6 +38,10 @@ def merge(visit: Visit) -> Visit:
     guarded = _merge_branches(visit, lines, writer) if run.phase == JOIN else _merge_subgraph(visit, lines[0], writer)
     delta = writer.finish()
     delta.guards = [name for name in plan.codec.stored if name in guarded]
+    manual = {name for line in lines for name in guards.set_by_hand(line[1:])}
+    if run.phase != JOIN:
+        manual = {ours for theirs, ours in plan.gives(plan.node(run.node)).items() if theirs in manual}
+    delta.manual = [name for name in delta.keys if name in manual]
     state = checkpoints.changed(visit, delta)
     node = plan.current_name(run.node)
     if run.phase == JOIN:
@@ -52,6 +56,7 @@ def _merge_branches(visit: Visit, lines: list[Line], writer: Writer) -> set[str]
     split = plan.split(visit.run.node)
     settled: dict[str, tuple[Any, str]] = {}
     guarded: set[str] = set()
+    unseen: dict[str, str] = {}  # keys that one branch approved as they were at the split
     for line in lines:
         final: dict[str, tuple[Any, str]] = {}
         for name, plain, path in _writes(plan, line):
@@ -61,13 +66,22 @@ def _merge_branches(visit: Visit, lines: list[Line], writer: Writer) -> set[str]
                 final[name] = plain, path
         for name, (plain, path) in final.items():
             earlier, other = settled.setdefault(name, (plain, path))
-            if earlier != plain and dumps(earlier) != dumps(plain):
+            if not plan.codec.keys[name].is_unchanged(earlier, plain):
                 raise ConflictingWrites(
                     f"{other!r} and {path!r} set {name!r} to different values in parallel branches. "
                     "Give the key a reducer, or give each branch its own key."
                 )
-        guarded |= {split.over if name == split.item else name for name in guards.guarded(line[1:])}
+        approved = guards.guarded(line[1:])
+        guarded |= {split.over if name == split.item else name for name in approved}
+        unseen |= {name: path for name, path in approved.items() if name not in final}
+    manual = {name for line in lines for name in guards.set_by_hand(line[1:])} if unseen else set()
     for name, (plain, _) in settled.items():
+        before = visit.frame.state.values.get(name)
+        if name in unseen and name in manual and not plan.codec.keys[name].is_unchanged(before, plain):
+            raise ConflictingWrites(
+                f"A person changed {name!r} in one branch, while the review at {unseen[name]!r} passed its old value "
+                "in another. Change it back, or fork from before the split."
+            )
         writer.replay(name, plain)
     return guarded
 

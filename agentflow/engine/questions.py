@@ -93,13 +93,21 @@ def assignees(given: Any) -> dict[str, list[str]]:
         if isinstance(one, get_user_model()):
             found["users"].append(str(one.pk))
         elif isinstance(one, Group | str):
-            found["groups"].append(db.clean(one.name if isinstance(one, Group) else one, 150))
+            name = one.name if isinstance(one, Group) else one.strip()
+            found["groups"] += [db.clean(name, 150)] if name else []
         elif one is not None and one is not False:
             raise InvalidGraph(f"A review is assigned to users, groups or group names, not to {type(one).__name__}.")
     return found
 
 
-def ask(tree: Tree, run: Run, question: Question, replaces: PendingResponse | None = None) -> PendingResponse:
+def includes(to: dict[str, list[str]], user: Any) -> bool:
+    in_group = hasattr(user, "groups") and user.groups.filter(name__in=to["groups"]).exists()
+    return in_group or str(user.pk) in to["users"]
+
+
+def ask(
+    tree: Tree, run: Run, question: Question, replaces: PendingResponse | None = None, *, keep_assignees: bool = False
+) -> PendingResponse:
     """Stores the question, and makes the run wait for it."""
     now = timezone.now()
     due_at = None if question.deadline is None else now + timedelta(seconds=question.deadline)
@@ -114,13 +122,13 @@ def ask(tree: Tree, run: Run, question: Question, replaces: PendingResponse | No
         description=question.description,
         shown=dumps(question.shown),
         terms=question.terms.dumps(),
-        audience=replaces.audience if replaces else question.audience,
+        audience=replaces.audience if replaces and keep_assignees else question.audience,
         allow_starter=question.allow_starter,
         created_at=now,
         due_at=replaces.due_at if replaces else due_at,
         replaces=replaces,
     )
-    if replaces:
+    if replaces and keep_assignees:
         kept = replaces.assignees.values("user_id", "group", "current")
         Assignee.objects.bulk_create(Assignee(pending=pending, **row) for row in kept)
     else:

@@ -97,6 +97,8 @@ def complete(tree: Tree, run: Run) -> None:
 
 def end(tree: Tree, run: Run, status: str, reason: str) -> None:
     """Rejects or cancels the whole tree. `run` and its ancestors take the status; the rest is cancelled."""
+    if status == "cancelled" and tree.root.status not in MOVING:
+        reason = f"{reason}. Before that: {tree.root.reason}"
     reason, now = db.clean(reason, 2000), timezone.now()
     line = [run, *tree.ancestors(run)]
     stopped: dict[str, Any] = {"reason": reason, "due": None, "moving": 0, "ended_at": now, **_UNCLAIMED}

@@ -91,16 +91,26 @@ class Sweeper:
 
 
 def block_waiting() -> None:
-    """Blocks waiting runs whose graph or node is gone, so that nobody is asked a question that leads nowhere."""
+    """Upgrades or blocks the waiting runs that a deploy has left behind, so that nobody answers a stale question."""
     waiting = Run.objects.filter(status="waiting", phase=ENTER)
     for place in list(waiting.values("graph", "scope", "version", "role", "split", "node").distinct()):
         try:
-            fit.plan_for(Run(phase=ENTER, **place))
+            plan = fit.plan_for(Run(phase=ENTER, **place))
         except _Misfit as error:
             for found in waiting.filter(**place):
-                with locked(found) as (tree, run):
-                    if run.token == found.token:
-                        status.block(tree, run, str(error))
+                _block(found, str(error))
+            continue
+        for found in waiting.filter(**place) if place["version"] < plan.version else ():
+            if reason := fit.misfit(found):
+                _block(found, reason)
+            else:
+                fit.upgrade_if_old(found)
+
+
+def _block(found: Run, reason: str) -> None:
+    with locked(found) as (tree, run):
+        if run.token == found.token:
+            status.block(tree, run, reason)
 
 
 def unblock(root: UUID | None = None) -> None:
@@ -133,6 +143,7 @@ def _free(found: Run) -> None:
             tree.log(run, "resumed", {"reason": "The code fits again"})
             if pending := questions.open_on(run):
                 questions.wait_for(tree, run, pending)
+                fit.adopt(tree, fit.visit_of(run))
             else:
                 status.wake(tree, run)
 

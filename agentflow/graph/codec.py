@@ -5,6 +5,7 @@ import json
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from decimal import Decimal
 from functools import cached_property
 from typing import Annotated, Any, NotRequired, Required, get_args, get_origin, get_type_hints
@@ -95,6 +96,16 @@ class Key:
             return self.adapter.validate_json(json.dumps([plain]), by_alias=True)[0]
         except ValidationError as error:
             raise self._invalid(_explain(error)) from None
+
+    def is_unchanged(self, old: Any, new: Any) -> bool:
+        """Whether two plain values mean the same, as 6000 and 6000.00 do."""
+        if dumps(old) == dumps(new):
+            return True
+        try:
+            before, after = self.decode(old, None), self.decode(new, None)
+        except _Misfit:
+            return False
+        return type(before) is type(after) and bool(before == after)
 
     @cached_property
     def schema(self) -> dict[str, Any]:
@@ -211,6 +222,8 @@ def _same(a: Any, b: Any) -> bool:
         return False
     if isinstance(a, float | Decimal):
         return bool(a != a and b != b)
+    if isinstance(a, datetime):  # Python finds no time in the hour that autumn repeats equal to one in another zone
+        return a.isoformat() == b.isoformat()
     if isinstance(a, Mapping):
         return a.keys() == b.keys() and all(_same(a[name], b[name]) for name in a)
     if isinstance(a, list | tuple | deque):

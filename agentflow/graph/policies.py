@@ -79,6 +79,8 @@ class Retry:
         count(self.attempts, "Retry's attempts")
         seconds(self.delay, "Retry's delay")
         seconds(self.max_delay, "Retry's max_delay")
+        if self.classify is not None and not callable(self.classify):
+            raise InvalidGraph("Retry's classify takes a function of the error.")
         if not isinstance(self.factor, int | float) or not self.factor >= 1:
             raise InvalidGraph(f"Retry's factor must be 1 or more: got {self.factor!r}.")
 

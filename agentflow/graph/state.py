@@ -24,6 +24,8 @@ class Delta:
     """The updates given to a custom reducer, which a join replays."""
     guards: list[str] = field(default_factory=list)
     """The keys on which an approval rests."""
+    manual: list[str] = field(default_factory=list)
+    """In a join: the keys that a person, and not a step, was the last to set."""
     sources: dict[str, list[str]] = field(default_factory=dict)
     """In a child's first checkpoint: the parent's keys from which each computed key was made."""
 
@@ -179,7 +181,7 @@ class Writer:
 
     def put(self, name: str, plain: Any) -> None:
         present = self._state.values.get(name, [] if self._codec.key(name).reducer is append else _UNSET)
-        if present is _UNSET or dumps(present) != dumps(plain):
+        if present is _UNSET or not self._codec.keys[name].is_unchanged(present, plain):
             self._delta.set[name] = plain
 
     def replay(self, name: str, plain: Any) -> None:

@@ -3,12 +3,16 @@
 import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator
+from datetime import UTC, datetime
 from typing import Any
 
+from django.db.models import Model
 from django.forms import BaseForm
 
-from agentflow.errors import InvalidGraph, _suggest
+from agentflow.errors import InvalidGraph, InvalidState, _suggest
 from agentflow.graph import review as reviews
+from agentflow.graph.annotations import append
+from agentflow.graph.codec import Key
 from agentflow.graph.functions import is_async, parameters, placeholders
 from agentflow.graph.nodes import END, START, Exit, Node
 from agentflow.graph.plan import Plan
@@ -41,6 +45,8 @@ def _options(plan: Plan) -> Faults:
     yield from _failure_options(plan)
     yield from _keys(plan, plan.inputs or (), "inputs", stored=False)
     yield from ("A hook must be a sync function." for hook in plan.hooks if not callable(hook) or is_async(hook))
+    if plan.upgrade is not None and not callable(plan.upgrade):
+        yield "upgrade takes a function of the old version and the stored JSON."
     if plan.budget is not None and not isinstance(plan.budget, Budget):
         yield "budget takes a Budget(...)."
     elif plan.budget and plan.budget.ask:
@@ -106,6 +112,11 @@ def review_faults(plan: Plan, review: reviews.Review) -> Faults:
     yield from _keys(plan, review.show, "show")
     yield from _keys(plan, review.edit, "edit")
     yield from _keys(plan, [review.into] if review.into else [], "into")
+    if review.into in plan.codec.stored and not plan.codec.faults and not _holds_answers(plan.codec.keys[review.into]):
+        yield f"into names {review.into!r}, whose type must be Answer, or a list of them with append."
+    for audience in (review.assign, *(step.to for step in reviews.escalations(review))):
+        if not (audience is None or audience is False or callable(audience) or isinstance(audience, Iterable | Model)):
+            yield f"it cannot be assigned to {audience!r}. Give a group's name, or a function of state."
     for text in reviews.texts(review):
         if not callable(text):
             yield from _keys(plan, placeholders(text), "a placeholder")
@@ -131,6 +142,15 @@ def review_faults(plan: Plan, review: reviews.Review) -> Faults:
             yield "form takes a Django Form class."
         elif set(getattr(review.form, "base_fields", ())) != set(review.edit):
             yield "the form's fields must be exactly the keys in edit."
+
+
+def _holds_answers(key: Key) -> bool:
+    sample = reviews.Answer(reviews.APPROVE, "", {}, None, datetime(2000, 1, 1, tzinfo=UTC))
+    try:
+        key.encode([sample] if key.reducer is append else sample, lambda *_: {})
+    except InvalidState:
+        return False
+    return True
 
 
 def budget_review_faults(plan: Plan, review: reviews.Review) -> Faults:
@@ -219,7 +239,12 @@ def _function(plan: Plan, function: Any, what: str, *, is_step: bool = False) ->
         yield f"{what} cannot be async."
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         yield f"{what} cannot be a generator. Return the update, and use ctx.emit for progress."
-    if any(one.kind is one.POSITIONAL_ONLY for one in inspect.signature(function).parameters.values()):
+    try:
+        signature = inspect.signature(function)
+    except ValueError:
+        yield f"{what} has no signature to read. Wrap it in a function."
+        return
+    if any(one.kind is one.POSITIONAL_ONLY and one.default is one.empty for one in signature.parameters.values()):
         yield f"{what} gets its arguments by name, so none can be positional-only."
     for name, required in parameters(function).items():
         if name == "ctx" and not is_step:
