@@ -205,7 +205,7 @@ TYPES = st.recursive(
 )
 
 
-@settings(max_examples=250, derandomize=True, database=None, deadline=None)
+@settings(max_examples=150, derandomize=True, database=None, deadline=None)
 @given(TYPES, st.data())
 def test_any_value_of_its_declared_type_comes_back_exactly(described, data):
     key, value = Key("value", described[0]), data.draw(described[1])

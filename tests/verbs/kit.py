@@ -23,6 +23,11 @@ class State(TypedDict, total=False):
     total: Annotated[int, operator.add]
 
 
+def state_of(**keys):
+    """A state type with these keys, and `log`."""
+    return TypedDict("Custom", {"log": Annotated[list[str], append], **keys}, total=False)
+
+
 def node(name, action=None, **options):
     """With no action, a step that appends its name to `log`."""
     return name, (lambda: {"log": [name]}) if action is None else action, options

@@ -2,6 +2,7 @@
 
 import pytest
 from django.contrib.auth.models import AnonymousUser, Group, Permission
+from django.db import connection
 
 from agentflow import AlreadyAnswered, Conflict, InvalidAnswer, NotAllowed, Review, reviews, runs
 from agentflow.models import PendingResponse
@@ -196,3 +197,11 @@ def test_reassign_needs_somebody_and_an_open_question(managers):
     reviews.answer(pending, by=managers[0])
     with pytest.raises(Conflict):
         reviews.reassign(pending, managers, by=None)
+
+
+def test_a_user_who_edited_forked_or_cancelled_can_be_deleted(managers):
+    run = runs.advance(runs.edit(gated(allow_starter=False), {"amount": 1}, by=managers[0]))
+    runs.cancel(runs.fork(run.head, by=managers[0]), by=managers[0])
+    managers[0].delete()
+    connection.check_constraints()
+    assert decide(run, by=managers[1]).status == "completed"

@@ -1,7 +1,7 @@
 """parallel and map."""
 
 from decimal import Decimal
-from typing import Annotated, Any, TypedDict
+from typing import Annotated, Any
 
 import pytest
 
@@ -10,7 +10,24 @@ from agentflow.models import Run, Tag
 from agentflow.testing import drain
 from tests.bank.models import Account
 from tests.support.factories import AccountFactory
-from tests.verbs.kit import ask, boom, build, decide, deploy, each, events, fan, flaky, fresh, node, paid, pay, sets
+from tests.verbs.kit import (
+    ask,
+    boom,
+    build,
+    chain,
+    decide,
+    deploy,
+    each,
+    events,
+    fan,
+    flaky,
+    fresh,
+    node,
+    paid,
+    pay,
+    sets,
+    state_of,
+)
 
 pytestmark = pytest.mark.django_db
 
@@ -31,7 +48,7 @@ def test_the_join_runs_once_after_the_chosen_branches_in_declared_order():
 
 
 def test_with_no_branches_the_join_runs_at_once():
-    assert runs.invoke(fan(["a"], choose=list)).state["log"] == ["split", "join"]
+    assert runs.invoke(fan(["a"], choose=lambda: ())).state["log"] == ["split", "join"]
     assert runs.invoke(each("a"), {"items": []}).state["log"] == ["split", "join"]
 
 
@@ -83,7 +100,7 @@ def test_equal_values_do_not_conflict_however_they_are_written():
 
 
 def test_true_and_one_are_different_writes():
-    state = TypedDict("Loose", {"value": Any, "log": Annotated[list[str], append]})
+    state = state_of(value=Any)
     assert runs.invoke(fan([sets("a", value=1)], [sets("b", value=True)], state=state)).status == "failed"
 
 
@@ -169,14 +186,14 @@ def test_a_reviewer_may_change_a_map_item():
 
 
 def test_a_map_over_rows():
-    state = TypedDict("Rows", {"items": list[Ref[Account]], "item": Ref[Account], "log": Annotated[list[str], append]})
+    state = state_of(items=list[Ref[Account]], item=Ref[Account])
     rows = [AccountFactory(name=name) for name in "ba"]
     assert runs.invoke(each(echo, state=state), {"items": rows}).state["log"] == ["split", "b", "a", "join"]
 
 
 def test_a_map_over_a_missing_list_or_the_wrong_type_names_the_key():
     assert "'items'" in runs.invoke(each(echo)).error
-    state = TypedDict("Mixed", {"items": list[str], "item": int, "log": Annotated[list[str], append]})
+    state = state_of(items=list[str], item=int)
     assert "'item'" in runs.invoke(each(echo, state=state), {"items": ["x"]}).error
 
 
@@ -218,6 +235,38 @@ def test_failed_items_free_their_place_under_the_limit():
 
 
 def test_a_reducer_that_raises_at_the_join_fails_the_run():
-    state = TypedDict("Bad", {"n": Annotated[int, lambda old, new: old // new], "log": Annotated[list[str], append]})
+    state = state_of(n=Annotated[int, lambda old, new: old // new])
     run = runs.invoke(fan([sets("a", n=1)], [sets("b", n=0)], state=state))
     assert (run.status, run.state) == ("failed", {"log": ["split"]})
+
+
+def test_the_reason_names_what_is_still_awaited():
+    run = runs.invoke(fan([node("one", Review("First?"))], [node("two", Review("Second?"))]))
+    assert "Second?" in decide(run, key="one").reason
+
+
+def test_a_failed_child_can_be_retried_while_its_sibling_waits():
+    run = runs.invoke(fan([flaky(1)[0]], [ask()]))
+    runs.retry(run.children.get(status="failed"))
+    assert decide(runs.advance(run)).state["log"] == ["split", "flaky", "join"]
+
+
+@pytest.mark.parametrize(
+    ("annotation", "given", "expected"),
+    [(Annotated[list[int], append], {}, []), (tuple[int, ...], {"items": (2, 1)}, ["2", "1"])],
+)
+def test_a_map_over_other_kinds_of_list(annotation, given, expected):
+    run = runs.invoke(each(echo, state=state_of(items=annotation, item=int)), given)
+    assert run.state["log"] == ["split", *expected, "join"]
+
+
+def test_a_map_over_none_names_the_key():
+    assert "'items'" in runs.invoke(each(echo, state=state_of(items=list[int] | None, item=int)), {"items": None}).error
+
+
+def test_a_limit_binds_items_that_are_subgraphs():
+    step, attempts = flaky(2, retry=Retry(2, 60))
+    run = runs.invoke(each(node("sub", chain(step)), limit=2), {"items": [1] * 5})
+    assert attempts == [1, 1]
+    drain(advance=60)
+    assert fresh(run).state["log"] == ["split", *["flaky"] * 5, "join"]

@@ -117,3 +117,8 @@ def test_a_fork_has_the_limit_and_nothing_spent():
     run = runs.invoke(flow(*costing(4, 4, 4), ask()), budget=5)
     fork = runs.advance(runs.fork(after(run, "s0")))
     assert is_over(fork) and (fork.spent, fork.next, fresh(run).spent) == (4, ["s2"], 4)
+
+
+def test_retry_takes_the_question_of_the_budget_that_it_is_given():
+    run = runs.invoke(flow(*costing(4, 4, 4)), {"text": "x"}, budget=5)
+    assert runs.advance(runs.retry(run, budget=Budget(8, ask=MORE))).status == "waiting"

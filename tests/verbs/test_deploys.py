@@ -5,12 +5,29 @@ from decimal import Decimal
 from typing import Annotated, TypedDict
 
 import pytest
+from pydantic import AfterValidator
 
 from agentflow import END, START, Conflict, Review, Sleep, append, reviews, runs, upkeep
 from agentflow.graph.registry import GRAPHS
 from agentflow.models import Checkpoint
 from agentflow.testing import drain
-from tests.verbs.kit import after, ask, build, chain, decide, deploy, each, events, fan, flow, fresh, node, paid, pay
+from tests.verbs.kit import (
+    after,
+    ask,
+    build,
+    chain,
+    decide,
+    deploy,
+    each,
+    events,
+    fan,
+    flow,
+    fresh,
+    node,
+    paid,
+    pay,
+    state_of,
+)
 
 pytestmark = pytest.mark.django_db
 
@@ -134,7 +151,7 @@ def test_a_changed_type_blocks_by_name_and_loses_nothing(keys):
 def test_a_blocked_run_is_freed_by_an_edit_or_a_goto():
     misplaced, mistyped = runs.start(flow("a", "b")), runs.start(flow("b", name="typed"), {"text": "abc"})
     flow("b")
-    flow("b", name="typed", state=TypedDict("Changed", {"text": int, "log": Annotated[list[str], append]}))
+    flow("b", name="typed", state=state_of(text=int))
     drain()
     runs.edit(misplaced, {}, goto="b")
     runs.edit(mistyped, {"text": 1})
@@ -197,10 +214,10 @@ def test_upgrade_of_a_growing_list_applies_once_to_each_branchs_items():
 
 def test_upgrade_that_renames_a_growing_list_keeps_each_branchs_items():
     run = runs.invoke(fan(["a"], ["b", ask()]))
-    state = TypedDict("Renamed", {"lines": Annotated[list[str], append]})
+    state = state_of(lines=Annotated[list[str], append])
     rename = lambda _, old: {"lines": old.get("log", [])}  # noqa: E731
     fan(["a"], ["b", ask()], join=node("join", lambda: None), state=state, version=2, upgrade=rename)
-    assert decide(run).state == {"lines": ["split", "a", "b"]}
+    assert decide(run).state == {"lines": ["split", "a", "b"], "log": []}
 
 
 def test_a_subgraph_has_its_own_version():
@@ -257,3 +274,85 @@ def test_old_code_leaves_a_newer_run_alone():
     assert settled(run).status == "blocked" and "version" in fresh(run).reason
     flow("a", version=2)
     assert settled(run).status == "completed"
+
+
+@pytest.mark.parametrize("keys", [{"text": int}, {}], ids=["changed", "removed"])
+def test_a_type_that_only_a_finished_branch_used_blocks_and_is_seen_by_check(keys):
+    run = runs.invoke(fan([node("write", lambda: {"text": "abc"})], [ask()]))
+    reviews.answer(run.pending.get(), by=None)
+    fan(["write"], [ask()], state=state_of(**keys))
+    reasons = [reason for _, reason in upkeep.misfits()]
+    assert settled(run).status == "blocked" and "'text'" in fresh(run).reason
+    assert "'text'" in str(reasons)
+    fan(["write"], [ask()])
+    assert settled(run).state["text"] == "abc"
+
+
+def test_a_stricter_validator_blocks_until_it_is_relaxed():
+    def short(text):
+        assert len(text) < 3
+        return text
+
+    read = node("read", lambda text: None)
+    run = runs.start(flow(read, state=state_of(text=str)), {"text": "abc"})
+    flow(read, state=state_of(text=Annotated[str, AfterValidator(short)]))
+    assert [settled(run).status for _ in "12"] == ["blocked"] * 2
+    flow(read, state=state_of(text=str))
+    assert settled(run).status == "completed"
+
+
+@pytest.mark.parametrize("shape", [SHAPES["branch"], SHAPES["map"], SHAPES["subgraph"]])
+def test_children_block_when_their_split_or_subgraph_becomes_plain_steps(shape):
+    run = runs.invoke(shape(ask()), {"items": [1]})
+    flow("split", "sub", "a", ask(), "b", "join")
+    assert settled(run).status == "blocked"
+    shape(ask())
+    assert decide(settled(run)).status == "completed"
+
+
+def test_a_parallel_that_becomes_a_map_does_not_drop_its_branches_writes():
+    write = node("write", lambda: {"text": "kept"})
+    run = runs.invoke(fan([write, ask()]), {"items": [1]})
+    each(write, ask())
+    run = approve_until_done(run)
+    assert run.status == "blocked" or run.state["text"] == "kept"
+
+
+def test_a_step_that_a_deploy_puts_before_the_join_is_not_skipped_or_doubled():
+    run = runs.invoke(fan(["a"], [ask()]))
+    fan(["a"], [ask(), "added"], join="renamed")
+    assert decide(settled(run)).state["log"] == ["split", "a", "added", "renamed"]
+
+
+def test_a_queued_branch_does_not_run_a_former_join_as_its_own_step():
+    run = runs.invoke(fan([ask("one")], [ask("two")]))
+    for pending in run.pending:
+        reviews.answer(pending, by=None)
+    graph = build("split", ask("one"), ask("two"), "audit", "join")
+    graph.edge(START, "split")
+    graph.parallel("split", ["one", "two"], join="audit")
+    graph.edge("one", "audit")
+    graph.edge("two", "audit", "join", END)
+    deploy(graph)
+    assert settled(run).state["log"] == ["split", "audit", "join"]
+    assert Checkpoint.objects.filter(node="join").count() == 1
+
+
+def test_memory_that_no_longer_fits_blocks_the_next_turn():
+    runs.invoke(flow("a", release=False), {"text": "abc"}, thread="t")
+    run = runs.invoke(flow("a", release=False, state=state_of(text=int)), thread="t")
+    assert run.status == "blocked" and "'text'" in run.reason
+    flow("a", release=False)
+    assert settled(run).state == {"text": "abc", "log": ["a", "a"]}
+
+
+def test_an_alias_keeps_the_visits_approval_key_and_once():
+    seen = []
+
+    def step(ctx):
+        seen.append((ctx.idempotency_key, ctx.once("first", lambda: ctx.attempt)))
+        assert ctx.attempt > 1
+
+    run = decide(runs.invoke(flow(node("old", step, approval=Review("?")))))
+    flow(node("new", step, approval=Review("?"), aliases=["old"]))
+    assert (runs.advance(runs.retry(run)).status, seen[1]) == ("completed", seen[0])

@@ -1,5 +1,6 @@
 """Retries, on_error, once and idempotency keys."""
 
+import asyncio
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
@@ -8,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from agentflow import END, START, Recover, Retry, Review, runs
+from agentflow import END, START, Interrupt, Recover, Retry, Review, Sleep, runs
 from agentflow.testing import assert_path, drain
 from tests.verbs.kit import after, boom, build, chain, decide, deploy, each, events, flaky, flow, fresh, node, paid, pay
 
@@ -229,3 +230,32 @@ def test_the_idempotency_key_differs_for_each_visit_branch_and_fork():
     runs.advance(runs.fork(after(run, "split")))
     runs.invoke(deploy(loop))
     assert len(keys) == len(set(keys)) == 10
+
+
+def test_a_timeout_is_retried():
+    async def slow_once(ctx):
+        await asyncio.sleep(60 if ctx.attempt == 1 else 0)
+
+    run = runs.invoke(flow(slow_once, timeout=0.3, retry=Retry(9, 0)))
+    assert run.status == "completed" and "StepTimeout" in events(run, "retry")[0].data["error"]
+
+
+@pytest.mark.parametrize("error", [Interrupt, SystemExit])
+@pytest.mark.parametrize("where", ["when", "cost", "on_error", "classify", "sleep", "takes"])
+def test_nothing_that_a_graphs_functions_raise_escapes_or_strands_the_run(where, error):
+    def raises(*_):
+        raise error("Stop")
+
+    one = {
+        "when": node("a", Review("?", when=raises)),
+        "cost": node("a", cost=raises),
+        "on_error": node("a", boom, on_error=raises),
+        "classify": node("a", boom, retry=Retry(classify=raises)),
+        "sleep": node("a", Sleep(raises)),
+        "takes": node("a", chain("x"), takes={"n": raises}),
+    }[where]
+    try:
+        run = runs.invoke(flow(one))
+    except error:
+        pytest.fail("It escaped from invoke.")
+    assert run.status in ("failed", "waiting") and run.reason

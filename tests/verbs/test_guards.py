@@ -4,8 +4,9 @@ from contextlib import suppress
 
 import pytest
 
-from agentflow import Conflict, InvalidAnswer, Review, runs
+from agentflow import Conflict, InvalidAnswer, Review, Sleep, runs
 from agentflow.models import Checkpoint
+from agentflow.testing import drain
 from tests.support.factories import UserFactory
 from tests.verbs.kit import after, ask, boom, chain, decide, each, fan, flaky, flow, fresh, node, paid, pay, sets
 
@@ -162,3 +163,42 @@ def test_a_change_cannot_take_a_gate_past_its_assignees_authority():
     with suppress(InvalidAnswer):
         decide(run, by=UserFactory(groups=["clerks"]), changes={"amount": 9000})
     assert paid() == []
+
+
+@every_change
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: flow(node("sub", chain(ask(edit=["amount"]))), "b", pay),
+        lambda: fan([ask(edit=["amount"])], ["b"], join=pay),
+        lambda: flow(ask(edit=["amount"]), node("sub", chain("a")), pay),
+    ],
+)
+def test_the_reviewers_own_change_is_guarded_after_a_join(change, make):
+    run = decide(runs.invoke(make(), {"amount": 1}, pause_before=["pay"]), changes={"amount": 900})
+    with pytest.raises(Conflict, match="'amount'"):
+        change(run, {"amount": 4900})
+
+
+def test_a_subgraphs_key_that_is_given_to_an_approved_key_cannot_be_edited():
+    graph = flow(SHOWN, node("sub", chain("inner"), takes={}, gives={"n": "amount"}), pay)
+    run = decide(runs.invoke(graph, {"amount": 900}, pause_before=["inner"]))
+    with suppress(Conflict):
+        runs.advance(runs.resume(run, {"n": 4900}))
+    assert 4900 not in paid()
+
+
+def test_an_edit_of_a_finished_branch_does_not_ride_on_a_sibling_that_is_yet_to_be_asked():
+    run = runs.invoke(fan([node("nap", Sleep(60)), SHOWN], ["b"], join=pay), {"amount": 900})
+    with suppress(Conflict):
+        runs.edit(run.children.get(status="completed"), {"amount": 4900})
+    drain(advance=60)
+    assert run.pending.get().values == {"amount": 900}
+    decide(run)
+    assert 4900 not in paid()
+
+
+def test_a_fork_of_a_map_item_that_was_approved_in_its_subgraph_is_guarded():
+    graph = each(node("sub", chain(ask(show=["item"]))), node("pay", lambda item: pay(item)))
+    with pytest.raises(Conflict, match="'item'"):
+        runs.fork(stopped_before_pay(graph, items=[900]).head, {"item": 4900})

@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime
 from decimal import Decimal
-from typing import Annotated, TypedDict
+from typing import Annotated
 
 import pytest
 from django import forms
@@ -26,7 +26,7 @@ from agentflow.models import PendingResponse
 from agentflow.testing import assert_path, drain
 from tests.bank.models import Account
 from tests.support.factories import AccountFactory, UserFactory
-from tests.verbs.kit import ask, build, chain, decide, deploy, each, flaky, flow, fresh, node, paid, pay
+from tests.verbs.kit import ask, build, chain, decide, deploy, each, flaky, flow, fresh, node, paid, pay, state_of
 
 pytestmark = pytest.mark.django_db
 
@@ -100,7 +100,7 @@ def test_the_route_out_of_a_review_sees_the_changes():
 
 
 def test_into_can_collect_every_answer():
-    state = TypedDict("Answers", {"answers": Annotated[list[Answer], append]})
+    state = state_of(answers=Annotated[list[Answer], append])
     run = runs.invoke(flow(ask(into="answers", routes={"again": "review"}), state=state))
     assert [one.decision for one in decide(decide(run, "again")).state["answers"]] == ["again", "approve"]
 
@@ -204,14 +204,14 @@ def test_a_form_takes_typed_values():
         urgent = forms.BooleanField(required=False)
         extra = forms.JSONField()
 
-    state = TypedDict("Typed", {"account": Ref[Account], "at": datetime, "urgent": bool, "extra": dict[str, int]})
+    state = state_of(account=Ref[Account], at=datetime, urgent=bool, extra=dict[str, int])
     one, two, closed = AccountFactory(name="open"), AccountFactory(name="open"), AccountFactory()
     given = {"account": one, "at": datetime(2024, 1, 1, tzinfo=UTC), "urgent": True, "extra": {"a": 1}}
     changes = {"account": two, "at": datetime(2025, 6, 1, 12, tzinfo=UTC), "urgent": False, "extra": {"b": 2}}
     graph = flow(ask(edit=list(given), form=Typed), state=state)
-    assert decide(runs.invoke(graph, given)).state == given
+    assert decide(runs.invoke(graph, given)).state == {**given, "log": []}
     assert set(refused(run := runs.invoke(graph, given), changes={"account": closed})) == {"account"}
-    assert decide(run, changes=changes).state == changes
+    assert decide(run, changes=changes).state == {**changes, "log": []}
 
 
 def test_the_first_answer_wins_and_the_second_is_told_who_and_when():

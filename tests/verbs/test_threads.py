@@ -9,7 +9,7 @@ from django.db import transaction
 from agentflow import AgentflowError, Conflict, InvalidState, ThreadBusy, runs
 from agentflow.models import Checkpoint, Run, Tag
 from agentflow.testing import drain
-from tests.support.factories import UserFactory
+from tests.support.factories import AccountFactory, UserFactory
 from tests.verbs.kit import after, ask, boom, decide, fan, flow, fresh, node
 
 pytestmark = pytest.mark.django_db
@@ -252,3 +252,24 @@ def test_a_verb_that_the_status_forbids_is_a_conflict(status, verbs):
         with pytest.raises(Conflict):
             verb(run)
     assert fresh(run).status == status
+
+
+def test_a_key_whose_start_joined_a_run_keeps_returning_that_run():
+    holder = runs.start(flow("a"), thread="t")
+    for _ in range(2):
+        assert runs.start("flow", thread="t", if_busy="join", idempotency_key="k") == holder
+        drain()
+
+
+def test_a_repeated_key_returns_its_run_even_if_the_run_deleted_its_input():
+    account = AccountFactory()
+    graph = flow(node("close", lambda account: account.delete() and None))
+    first = runs.invoke(graph, {"account": account.pk}, idempotency_key="k")
+    assert runs.start(graph, {"account": account.pk}, idempotency_key="k") == first
+
+
+def test_a_released_failure_on_a_remembering_thread_is_tagged_with_its_error():
+    flow(hear, release=False)
+    say("a")
+    runs.release(say("boom"))
+    assert (runs.tag("flow", "t").error, say("b").status) == ("ValueError: boom", "completed")
