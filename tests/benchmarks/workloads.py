@@ -113,8 +113,10 @@ def growth_trials(url, run, loaders, ticks):
         grown = scalar(db, size) - before
         gaps = [(later - earlier) * 1000 for earlier, later in pairwise(ticks)]
         last, middle = loaders(result)
-        expect(last(), [message(number) for number in range(MESSAGES)])
-        expect(middle(), [message(number) for number in range(MESSAGES // 2)])
+        for load, length in ((last, MESSAGES), (middle, MESSAGES // 2)):
+            # LangGraph's delta channel gives message objects back.
+            texts = [one["content"] if isinstance(one, dict) else one.content for one in load()]
+            expect(texts, [message(number)["content"] for number in range(length)])
         yield {
             "mb": grown / 1e6,
             "first": median(gaps[:50]),
