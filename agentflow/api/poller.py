@@ -3,22 +3,25 @@
 import logging
 import threading
 import time
+from collections import defaultdict
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from django.db import connections
+from django.db.models import Q
 
 from agentflow.api import outputs, wire
-from agentflow.models import Run
-from agentflow.models.event import AT_REST, read_events
+from agentflow.models import Checkpoint, Run
+from agentflow.models.event import AT_REST, Event, _step_event
 from agentflow.models.run import ENDED
 
 logger = logging.getLogger("agentflow")
 INTERVAL = 0.1
 BATCH = 100
-_IDS_PER_QUERY = 500
+_WATCHES_PER_QUERY = 250
+_FRAME = b"id: %d\nevent: %s\ndata: %s\n\n"
 
 
 class Batch(NamedTuple):
@@ -33,25 +36,54 @@ class Watch:
 
     run: Run
     after: int
-    until_rest: bool
-    """Whether the run's coming to rest is news even with no event."""
+    until_rest: bool = True
+    """Whether the run's being at rest is news even with no event."""
     batch: Future[Batch] = field(default_factory=Future)
 
-    def has_news(self, last: int, status: str) -> bool:
-        return last > self.after or status in (AT_REST if self.until_rest else ENDED)
+    def hand_over(self, batch: Batch) -> None:
+        with suppress(InvalidStateError):  # its client has just left
+            self.batch.set_result(batch)
 
 
-def read(run: Run, after: int, shape: outputs.Event | None = None) -> Batch:
-    events, position, at_rest = read_events(run, after, BATCH)
-    show = (shape or outputs.Event()).to_representation
-    frames = (
-        b"id: %d\nevent: %s\ndata: %s\n\n" % (one.seq, one.kind.encode(), wire.encode(show(one))) for one in events
-    )
-    return Batch(b"".join(frames), position, at_rest)
+def poll(watches: list[Watch]) -> None:
+    """Gives a batch to each watch that has news. It is `read_events` for many runs, in as many queries as for one."""
+    rows = Run.objects.filter(pk__in={watch.run.pk for watch in watches}).values_list("pk", "root__seq", "status")
+    standing = {pk: (last, status) for pk, last, status in rows}
+    news = []
+    for watch in watches:
+        last, status = standing.get(watch.run.pk, (watch.after, "cancelled"))
+        if last > watch.after or status in (AT_REST if watch.until_rest else ENDED):
+            upto = max(watch.after, min(last, watch.after + BATCH))
+            news.append((watch, upto, upto >= last and status in AT_REST))
+    logs = _frames({(watch.run.root_id, watch.after, upto) for watch, upto, _ in news if upto > watch.after})
+    for watch, upto, at_rest in news:
+        log, family = logs[watch.run.root_id], watch.run._family() if watch.run.parent_id else None
+        found = (log[seq] for seq in range(watch.after + 1, upto + 1) if seq in log)
+        frames = b"".join(frame for run_id, frame in found if family is None or run_id in family)
+        watch.hand_over(Batch(frames, upto, at_rest))
+
+
+def _frames(windows: set[tuple[Any, int, int]]) -> dict[Any, dict[int, tuple[Any, bytes]]]:
+    """By top-level run and then by number: each event's own run, and its frame."""
+    logs: dict[Any, dict[int, tuple[Any, bytes]]] = defaultdict(dict)
+    if windows:
+        ranges = (Q(root_id=root, seq__range=(after + 1, upto)) for root, after, upto in windows)
+        wanted, show = Q(*ranges, _connector=Q.OR), outputs.Event().to_representation
+        steps = map(_step_event, Checkpoint.objects.filter(wanted).defer("snapshot"))
+        for event in (*Event.objects.filter(wanted), *steps):
+            frame = _FRAME % (event.seq, event.kind.encode(), wire.encode(show(event)))
+            logs[event.root_id][event.seq] = event.run_id, frame
+    return logs
+
+
+def read(run: Run, after: int) -> Batch:
+    """What there is now, on the caller's connection."""
+    poll([watch := Watch(run, after)])
+    return watch.batch.result() if watch.batch.done() else Batch(b"", after, at_rest=False)
 
 
 class Poller:
-    """Its thread lives while anyone watches, and connects only for the length of a poll."""
+    """Its thread lives while anyone watches, and holds no connection while it waits."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -67,16 +99,19 @@ class Poller:
 
     def _work(self) -> None:
         while watches := self._open_watches():
-            began = time.monotonic()
+            next_poll = time.monotonic() + INTERVAL
             try:
-                _poll(watches)
+                for start in range(0, len(watches), _WATCHES_PER_QUERY):
+                    poll(watches[start : start + _WATCHES_PER_QUERY])
             except Exception as error:
-                logger.warning("Could not poll for events (%s). The streams' clients will reconnect.", type(error))
-                for watch in watches:
-                    _hand_over(watch, Batch(b"", watch.after, at_rest=True))
-            finally:
+                logger.warning("Could not poll for events (%s). Clients will reconnect.", type(error).__name__)
                 connections.close_all()
-            time.sleep(max(INTERVAL - (time.monotonic() - began), INTERVAL / 10))
+                for watch in watches:
+                    watch.hand_over(Batch(b"", watch.after, at_rest=True))
+            if (pause := next_poll - time.monotonic()) > 0:
+                connections.close_all()
+                time.sleep(pause)
+        connections.close_all()
 
     def _open_watches(self) -> list[Watch]:
         with self._lock:
@@ -84,26 +119,6 @@ class Poller:
             if not self._watches:
                 self._thread = None
             return list(self._watches)
-
-
-def _poll(watches: list[Watch]) -> None:
-    ids = list({watch.run.pk for watch in watches})
-    standing = {}
-    for start in range(0, len(ids), _IDS_PER_QUERY):
-        rows = Run.objects.filter(pk__in=ids[start : start + _IDS_PER_QUERY]).values_list("pk", "root__seq", "status")
-        standing.update({pk: (last, status) for pk, last, status in rows})
-    batches: dict[Any, Batch] = {}
-    shape = outputs.Event()
-    for watch in watches:
-        if watch.run.pk not in standing or watch.has_news(*standing[watch.run.pk]):
-            if (place := (watch.run.pk, watch.after)) not in batches:
-                batches[place] = read(watch.run, watch.after, shape)
-            _hand_over(watch, batches[place])
-
-
-def _hand_over(watch: Watch, batch: Batch) -> None:
-    with suppress(InvalidStateError):  # its client has just left
-        watch.batch.set_result(batch)
 
 
 poller = Poller()

@@ -1,6 +1,7 @@
 """Server-sent events, under WSGI and ASGI alike."""
 
 import asyncio
+import random
 import time
 from collections.abc import AsyncIterator, Iterator
 from concurrent import futures
@@ -16,8 +17,9 @@ from agentflow.models import Run
 from agentflow.models.base import alias
 from agentflow.models.run import ENDED
 
-DURATION = 25.0
-"""Seconds. It is below gunicorn's default timeout, and each reconnection checks the user's permission again."""
+# The longest life of a stream, in seconds. Each reconnection checks the user's permission again.
+WSGI_DURATION = 25.0  # below gunicorn's default timeout
+ASGI_DURATION = 120.0
 KEEP_ALIVE = 5.0
 _OPENING = b"retry: 500\n\n"
 _STILL_HERE = b": keep-alive\n\n"
@@ -27,9 +29,11 @@ def respond(request: HttpRequest, run: Run, after: int) -> HttpResponseBase:
     first = poller.read(run, after)
     if first.at_rest and not first.frames and (run.status in ENDED or run.root.released):
         return HttpResponse(status=204)  # which tells an EventSource to stop reconnecting
-    stream = _Stream(run, first)
+    is_asgi = isinstance(request, ASGIRequest)
+    # Streams that opened together should not all reconnect together.
+    stream = _Stream(run, first, (ASGI_DURATION if is_asgi else WSGI_DURATION) * random.uniform(0.8, 1))
     # Django buffers the other kind of iterator to its end.
-    content = stream.chunks_async() if isinstance(request, ASGIRequest) else stream.chunks()
+    content = stream.chunks_async() if is_asgi else stream.chunks()
     # GZipMiddleware and nginx would hold events back without these.
     headers = {"Content-Encoding": "identity", "X-Accel-Buffering": "no"}
     return StreamingHttpResponse(content, content_type=wire.EVENT_STREAM, headers=headers)
@@ -44,10 +48,10 @@ def release_connections() -> None:
 class _Stream:
     """It ends once it has told of the run's coming to rest. One that opens on a resting run waits for news."""
 
-    def __init__(self, run: Run, first: Batch) -> None:
+    def __init__(self, run: Run, first: Batch, duration: float) -> None:
         self.run, self.position, self.opening = run, first.position, _OPENING + first.frames
         self.until_rest = bool(first.frames) or not first.at_rest
-        self.deadline = 0 if first.at_rest and first.frames else time.monotonic() + DURATION
+        self.deadline = 0 if first.at_rest and first.frames else time.monotonic() + duration
         self.watch: Watch | None = None
         # Under a test's transaction, the poller's own connection could not see the run.
         self.alone = connections[alias()].in_atomic_block
@@ -81,7 +85,7 @@ class _Stream:
             self.watch = Watch(self.run, self.position, self.until_rest)
             if self.alone:
                 time.sleep(poller.INTERVAL)
-                self.watch.batch.set_result(poller.read(self.run, self.position))
+                self.watch.hand_over(poller.read(self.run, self.position))
             else:
                 poller.poller.add(self.watch)
         return self.watch.batch

@@ -10,6 +10,7 @@ from django.test import AsyncClient
 from agentflow import reviews, runs
 from agentflow.api import poller, streams
 from agentflow.models import Run
+from agentflow.models.event import read_events
 from agentflow.testing import drain
 from tests.api import flows
 from tests.api.helpers import ROOT, waiting_payment
@@ -31,6 +32,23 @@ def seqs(chunks):
 def test_a_stream_has_the_same_events_as_the_pages(api):
     run = runs.invoke(flows.countdown, {"n": 120})
     assert list(events(api.stream(log(run)))) == api.all(log(run))
+
+
+def test_one_poll_serves_many_streams_each_from_its_own_place(api, django_assert_num_queries):
+    long, fan = runs.invoke(flows.countdown, {"n": 120}), runs.invoke(flows.fan, {"items": [1, 2]})
+    places = [*((long, after) for after in range(long.seq + 3)), (fan, 0), (fan, 3), (waiting_payment(), 1)]
+    watches = [poller.Watch(run, after) for run, after in places]
+    with django_assert_num_queries(3):
+        poller.poll(watches)
+    for watch in watches:
+        wanted, position, at_rest = read_events(watch.run, watch.after, poller.BATCH)
+        batch = watch.batch.result(0)
+        assert (seqs([batch.frames]), *batch[1:]) == ([event.seq for event in wanted], position, at_rest)
+
+
+def test_a_childs_stream_leaves_out_its_siblings(api):
+    child = runs.invoke(flows.fan, {"items": [1, 2]}).children.get(position=1)
+    assert {event["run"] for event in events(api.stream(log(child)))} == {str(child.pk)}
 
 
 def test_last_event_id_overrides_after(api):
@@ -79,7 +97,7 @@ def test_a_stream_on_a_waiting_run_stays_open_for_the_answer(api, monkeypatch):
 
 @with_poller
 def test_a_quiet_stream_ends_and_leaves_no_thread(api, monkeypatch):
-    monkeypatch.setattr(streams, "DURATION", 0.2)
+    monkeypatch.setattr(streams, "WSGI_DURATION", 0.2)
     assert seqs(api.stream(log(runs.start(flows.chat)))) == [1]
     wait_until(lambda: poller.poller._thread is None)
 
@@ -98,9 +116,10 @@ def test_a_failed_poll_ends_its_streams_and_later_ones_work(api, monkeypatch, ca
         raise OperationalError
 
     run = runs.start(flows.countdown, {"n": 1})
+    stream = api.stream(log(run))
     with monkeypatch.context() as patch:
-        patch.setattr(poller, "_poll", lose_connection)
-        assert len(list(api.stream(log(run)))) == 2
+        patch.setattr(poller, "poll", lose_connection)
+        assert len(list(stream)) == 2
     assert "Could not poll" in caplog.text
     again = api.stream(log(run), **{"Last-Event-ID": "1"})
     drain()
