@@ -180,3 +180,20 @@ def test_pausing_a_sleeping_run_neither_shortens_the_sleep_nor_is_forgotten():
     drain(advance=DAY)
     assert (fresh(run).status, fresh(run).state["log"]) == ("waiting", [])
     assert runs.advance(runs.resume(run)).state["log"] == ["woke"]
+
+
+def test_an_unassigned_review_is_emailed_to_those_who_may_answer(mailing, mailoutbox):
+    starter, other = UserFactory.create_batch(2, permissions=["answer_pendingresponse"])
+    with mailing():
+        runs.invoke(flow(ask(allow_starter=False)), by=starter)
+        runs.invoke(flow(ask(assign=False)))
+        runs.invoke(flow("a"), pause_before=["a"])
+    assert [message.recipients() for message in mailoutbox] == [[other.email]]
+
+
+def test_an_escalation_goes_to_whoever_the_changed_values_call_for():
+    clerk, director = UserFactory(groups=["managers"]), UserFactory(groups=["directors"])
+    escalate = Escalate(lambda amount: "directors" if amount > 5000 else "seniors")
+    decide(gated(quorum=2, edit=["amount"], on_deadline=escalate), by=clerk, changes={"amount": 9000})
+    drain(advance=DAY)
+    assert reviews.waiting_for(director).count() == 1

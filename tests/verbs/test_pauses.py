@@ -231,3 +231,42 @@ def test_pausing_in_backoff_does_not_cut_the_wait_short():
     assert attempts == [1]
     drain(advance=100)
     assert fresh(run).status == "completed"
+
+
+def test_an_answer_to_ask_belongs_to_one_visit():
+    def step(ctx):
+        return {"log": [ctx.ask("sure", Review("?")).comment]}
+
+    run = decide(runs.invoke(flow(step, node("again", step))), comment="first")
+    assert decide(run, comment="second").state["log"] == ["first", "second"]
+
+
+def test_a_second_ask_that_changes_an_approved_key_has_the_first_asked_again():
+    def step(ctx, amount):
+        ctx.ask("director", Review("Pay {amount}?"))
+        ctx.ask("clerk", Review("Right?", edit=["amount"]))
+        pay(amount)
+
+    run = decide(decide(runs.invoke(flow(step), {"amount": 900})), changes={"amount": 4900})
+    assert (run.pending.get().title, paid()) == ("Pay 4900?", [])
+    assert (decide(run).status, paid()) == ("completed", [4900])
+
+
+def test_a_hook_cannot_swallow_a_pause():
+    def forgiving(ctx, call):
+        with suppress(BaseException):
+            return call()
+
+    assert (runs.invoke(flow(need_text, hooks=[forgiving])).status, paid()) == ("waiting", [])
+
+
+def test_a_breakpoint_stops_after_a_review_a_subgraph_or_a_split():
+    run = decide(runs.invoke(flow(ask(), node("sub", chain("x")), "b"), pause_after=["review", "sub"]))
+    assert (run.status, run.state["log"], go_on(run).state["log"]) == ("waiting", [], ["x"])
+    run = runs.invoke(each("a"), {"items": [1]}, pause_after=["split"])
+    assert go_on(run, {"items": [1, 2]}).state["log"] == ["split", "a", "a", "join"]
+
+
+def test_an_update_that_empties_a_map_list_goes_on_to_the_join():
+    run = runs.invoke(each("a"), {"items": [1]}, pause_after=["split"])
+    assert go_on(run, {"items": []}).state["log"] == ["split", "join"]

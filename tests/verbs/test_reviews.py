@@ -1,5 +1,6 @@
 """Review nodes and gates: what is shown, what may change, and where each decision leads."""
 
+from contextlib import suppress
 from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Annotated
@@ -250,3 +251,31 @@ def test_get_refuses_to_choose_between_open_responses():
     runs.invoke(each(ask()), {"items": [1, 2]}, thread="t")
     with pytest.raises(Conflict):
         reviews.get("flow", "t", "review")
+
+
+def test_an_optional_step_with_a_missing_input_is_skipped_unasked():
+    assert runs.invoke(flow(node("pay", pay, approval=Review("?"), optional=True))).status == "completed"
+
+
+def test_a_change_that_breaks_the_way_out_is_refused_or_fails_visibly():
+    graph = build(ask(edit=["n"]))
+    graph.edge(START, "review")
+    graph.route("review", lambda n: 1 // n, {1: END})
+    run = runs.invoke(deploy(graph), {"n": 1})
+    with suppress(InvalidAnswer):
+        decide(run, changes={"n": 0})
+    assert fresh(run).status == "failed" or run.pending.exists()
+
+
+def test_a_review_that_loops_is_bounded_by_max_steps():
+    run = runs.invoke(flow(ask(routes={"again": "review"}, deadline=0, on_deadline="again"), max_steps=5))
+    assert run.error.startswith("StepLimitExceeded")
+
+
+def test_a_form_whose_clean_changes_another_key_is_followed():
+    class Capped(RefundForm):
+        def clean(self):
+            return {**self.cleaned_data, "amount": Decimal(0)} if self.cleaned_data.get("text") == "FREE" else None
+
+    decide(gated({"amount": 5, "text": "x"}, edit=["amount", "text"], form=Capped), changes={"text": "free"})
+    assert paid() == [0]

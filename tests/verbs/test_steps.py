@@ -8,7 +8,7 @@ from typing import Annotated, TypedDict
 import pytest
 from django.db import IntegrityError, transaction
 
-from agentflow import AgentflowError, Conflict, InvalidState, MissingInput, Ref, Transient, runs
+from agentflow import AgentflowError, Conflict, InvalidState, MissingInput, Recover, Ref, Transient, runs
 from agentflow.models import Checkpoint
 from agentflow.testing import assert_path
 from tests.bank.models import Account, Ledger
@@ -261,3 +261,20 @@ def test_an_async_step_is_cancelled_at_its_timeout():
     run = runs.invoke(flow(forever, timeout=0.02))
     assert run.error.startswith("StepTimeout")
     assert_path(run, [])
+
+
+def test_a_transient_is_not_part_of_a_threads_memory():
+    seen = []
+    graph = flow(node("read", lambda client=None: seen.append(client)), state=Rich, release=False)
+    runs.invoke(graph, {"client": "alice's session"}, thread="t")
+    runs.invoke(graph, thread="t")
+    assert seen == ["alice's session", None]
+
+
+def test_without_cloning_a_failed_attempts_changes_do_not_reach_the_next():
+    def spoil(ctx, items):
+        items.append(9)
+        return boom() if ctx.attempt == 1 else {"items": items}
+
+    run = runs.invoke(flow(spoil, clone_state=False, on_error=lambda _: Recover.retry()), {"items": [1]})
+    assert run.state["items"] == [1, 9]

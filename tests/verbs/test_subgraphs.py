@@ -3,7 +3,7 @@ from typing import Annotated, TypedDict
 
 import pytest
 
-from agentflow import END, START, InvalidAnswer, InvalidState, append, runs
+from agentflow import END, START, Conflict, InvalidAnswer, InvalidState, append, runs
 from agentflow.models import Run, Tag
 from agentflow.testing import assert_path
 from tests.verbs.kit import ask, build, chain, decide, deploy, flaky, flow, node, sets
@@ -104,3 +104,22 @@ def test_a_key_that_returns_through_a_reducer_cannot_be_replaced_in_a_child():
     with pytest.raises(InvalidAnswer, match="log"):
         decide(run, changes={"log": []})
     assert decide(run, changes={"log": ["a"]}).state["log"] == ["a"]
+
+
+def test_release_reaches_the_children():
+    run = runs.release(runs.invoke(nested(1, flaky(1)[0])))
+    for verb in (runs.retry, runs.cancel, lambda child: runs.edit(child, {"n": 1})):
+        with pytest.raises(Conflict):
+            verb(run.children.get())
+
+
+def test_a_subgraph_that_is_also_registered_keeps_to_its_parents_thread():
+    inner = flow(ask(), name="inner", inputs=["n"], release=False)
+    alone = runs.invoke(inner, thread="t")
+    assert decide(runs.invoke(flow(node("sub", inner)), {"text": "x"}, thread="t")).status == "completed"
+    assert (runs.tag(inner, "t"), list(runs.incomplete())) == (None, [alone])
+
+
+def test_a_childs_plain_key_reaches_a_parents_reducer_as_each_update():
+    inner = chain(sets("a", price=2), sets("b", price=3), state=Inner)
+    assert runs.invoke(flow(node("sub", inner, gives={"price": "total"})), {"total": 10}).state["total"] == 15
