@@ -112,7 +112,7 @@ def resume(run: Run, update: _Values | None = None, *, by: Any = None, step: boo
 def retry(run: Run, *, budget: Budget | Decimal | float | None = None, by: Any = None) -> Run:
     """Goes on from whatever failed. `budget` replaces the run's limit; what was spent still counts."""
     with _acting_on(run, by) as (tree, current):
-        control.retry(tree, current, requests.limit_of(budget))
+        control.retry(tree, current, budget)
     return _fresh(run)
 
 

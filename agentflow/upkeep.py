@@ -1,6 +1,7 @@
 """The verbs behind `manage.py agentflow sweep`, `check` and `prune`. They are not public."""
 
 import time
+from collections import Counter
 from collections.abc import Iterator
 from datetime import timedelta
 
@@ -16,11 +17,10 @@ def sweep() -> int:
     """Blocks and frees runs to match this code, and wakes workers. Returns how many runs are overdue."""
     sweeper.block_waiting()
     sweeper.unblock()
-    overdue = Run.objects.filter(due__lte=time.time())
-    count = overdue.count()
-    for queue in list(overdue.values_list("queue", flat=True).distinct()):
+    overdue = Counter(Run.objects.filter(due__lte=time.time()).values_list("queue", flat=True))
+    for queue in overdue:
         wake.send(queue)
-    return count
+    return overdue.total()
 
 
 def misfits() -> Iterator[tuple[Run, str]]:

@@ -111,7 +111,8 @@ def _reopen(
     quorum = max(terms.quorum, question.terms.quorum)
     if quorum == 1 and not is_beyond_them:
         return None
-    question.terms = replace(terms, quorum=quorum, changes=changes, labels=question.terms.labels)
+    left = question.terms.escalations[-len(terms.escalations) :] if terms.escalations else []
+    question.terms = replace(terms, quorum=quorum, changes=changes, labels=question.terms.labels, escalations=left)
     question.allow_starter = pending.allow_starter
     questions.close(tree, pending, "withdrawn")
     reopened = questions.ask(tree, run, question, replaces=pending, keep_assignees=not is_beyond_them)

@@ -14,6 +14,7 @@ from agentflow.engine.frames import Frame
 from agentflow.engine.tree import Tree
 from agentflow.errors import InvalidState
 from agentflow.graph.codec import dumps, loads
+from agentflow.graph.context import Pause
 from agentflow.graph.nodes import END
 from agentflow.graph.plan import Plan
 from agentflow.graph.state import Delta, State, View, Writer
@@ -44,7 +45,10 @@ class Visit:
 
     def ends_at(self, node: str) -> bool:
         """Whether reaching this node completes the run."""
-        return node == END or (self.run.role in ("parallel", "map") and node == self.plan.split(self.run.split).join)
+        if node == END or not self.run.join:
+            return node == END
+        split = self.plan.split(self.run.split)  # a deploy may have moved the join since the branch started
+        return node == split.join or (node == self.run.join and node not in self.plan.branch_nodes(split))
 
 
 @dataclass(frozen=True)
@@ -74,7 +78,7 @@ def out_of_or_later(plan: Plan, source: str, state: State) -> Way:
     try:
         with transaction.atomic(using=alias()) if plan.exits[source].choose else nullcontext():
             return out_of(plan, source, state)
-    except Exception:
+    except (Exception, Pause, SystemExit):
         return Way(LEAVE, source, (), (LEAVE, source))
 
 

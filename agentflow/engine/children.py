@@ -30,7 +30,7 @@ def split(visit: Visit, chosen: tuple[str, ...]) -> Visit:
     with fenced(visit.run) as (tree, parent):
         now = time.time()
         for position, (first, delta) in enumerate(branches):
-            child = _child(parent, way.kind, position, width=way.limit)
+            child = _child(parent, way.kind, position, width=way.limit, join=way.join)
             if way.limit and position >= way.limit:
                 child.held_by_id, child.reason = parent.pk, status.HELD
             else:
@@ -91,6 +91,9 @@ def _taken(visit: Visit, node: Node) -> tuple[Delta, dict[str, Any]]:
         else:
             delta.set[name] = key.encode(value, load_rows)
             delta.sources[name] = visit.plan.stored_keys(parameters(source)) if callable(source) else [source]
+    for name, given_to in visit.plan.gives(node).items():  # a change to it would reach that key too
+        if take.get(name) != given_to:
+            delta.sources.setdefault(name, []).append(given_to)
     if node.approval:
         delta.guards = [*take, *delta.set]
     return delta, transients

@@ -1,12 +1,11 @@
 """Pauses, resumes, retries, cancels and releases runs. The caller holds the tree's lock."""
 
 import time
-from decimal import Decimal
 from typing import Any
 
 from django.db.models import QuerySet
 
-from agentflow.engine import checkpoints, fit, guards, questions, status, threads
+from agentflow.engine import checkpoints, fit, guards, questions, requests, status, threads
 from agentflow.engine.travel import note_editor
 from agentflow.engine.tree import Tree
 from agentflow.errors import BudgetExceeded, Conflict, InvalidState
@@ -75,13 +74,17 @@ def _apply(tree: Tree, run: Run, update: Any) -> None:
     note_editor(tree)
 
 
-def retry(tree: Tree, run: Run, budget: Decimal | None) -> None:
+def retry(tree: Tree, run: Run, given: Any) -> None:
+    budget = requests.limit_of(given)
     if run.status != "failed" or tree.root.released:
         raise _refuse(tree.root if tree.root.released else run, "retried")
     if budget is not None:
         for one in tree.select(_unfinished(tree.root)):
             tree.set(one, options=dumps({**loads(one.options), "budgeted": True}))
         tree.set(run, budget=budget)
+        if run.parent_id is None:
+            terms = requests.budget_terms(fit.visit_of(run, place=False), given)
+            tree.set(run, options=dumps({**loads(run.options), "budget": terms}))
     failed = tree.select(_unfinished(run).filter(status="failed").order_by("depth", "position"))
     parents = {one.parent_id for one in failed}
     for one in failed:

@@ -45,7 +45,9 @@ def drive(lease: Lease) -> None:
         except KeyboardInterrupt:
             claim.hand_back(run)
             raise
-        except Exception as error:
+        except Fenced:
+            return
+        except BaseException as error:
             failure.stop(run, error, lost=lease.reconnect())
     except Fenced:
         return

@@ -15,7 +15,7 @@ from agentflow.engine.commit import commit, in_step_transaction
 from agentflow.engine.context import current_step
 from agentflow.engine.journal import Journal
 from agentflow.engine.transactions import Contended, StepTransaction
-from agentflow.engine.tree import Tree, fenced
+from agentflow.engine.tree import Fenced, Tree, fenced
 from agentflow.errors import InvalidGraph, _Misfit
 from agentflow.graph.nodes import Node
 from agentflow.graph.policies import Failure, Recover
@@ -43,7 +43,9 @@ def record(visit: Visit, node: Node, error: BaseException, journal: Journal, *, 
             return visit.on(locked)
         if on_error:
             return _recover(visit, node, on_error, error, journal)
-    except (Exception, Contended) as another:
+    except (Fenced, KeyboardInterrupt):
+        raise
+    except BaseException as another:
         error = another
     return visit.on(stop(run, error, journal))
 

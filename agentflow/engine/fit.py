@@ -44,11 +44,21 @@ def top_plan(run: Run) -> Plan:
 
 def plan_for(run: Run, *, place: bool = True) -> Plan:
     """The run's graph or subgraph. With `place`, it must also still have the node where the run stands."""
-    plan = top_plan(run).subgraph(run.scope)
+    top = top_plan(run)
+    plan = top.subgraph(run.scope)
     if run.version > plan.version:
         raise _Misfit(f"The run is at version {run.version} of {plan.name!r}, and this code has {plan.version}.")
-    if run.role in ("parallel", "map"):
-        plan.split(run.split)
+    if run.join:
+        split = plan.split(run.split)
+        if split.kind != run.role:
+            raise _Misfit(f"The {run.role} after {run.split!r} has become a {split.kind}.")
+        if not place or run.status == "completed" or run.node == run.join:
+            return plan
+        if run.structure_id != top.digest and plan.current_name(run.node) not in {
+            split.join,
+            *plan.branch_nodes(split),
+        }:
+            raise _Misfit(f"Node {run.node!r} is no longer in a branch of the {run.role} after {run.split!r}.")
     if place and run.phase in (SPLIT, JOIN):
         plan.split(run.node)
     elif place and run.phase == RETURN:
@@ -86,9 +96,18 @@ def misfit(run: Run) -> str | None:
     try:
         plan = plan_for(run)
         upgrade_delta(plan, frames.load(run.head_id if run.head_id else _memory_head(run), run))
+        check_children(run)
     except _Misfit as error:
         return str(error)
     return None
+
+
+def check_children(run: Run) -> None:
+    """Raises if what finished children wrote under other code cannot be merged under this."""
+    if run.phase in (JOIN, RETURN):
+        finished = Run.objects.filter(parent=run.pk, status="completed", batch=run.visit)
+        for child in finished.exclude(structure=top_plan(run).digest):
+            upgrade_delta(plan_for(child, place=False), frames.load(child.head_id, child))
 
 
 def _memory_head(run: Run) -> Any:

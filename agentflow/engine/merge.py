@@ -23,17 +23,19 @@ Line = list[tuple[Link, Delta]]
 def merge(visit: Visit) -> Visit:
     run, plan = visit.run, visit.plan
     found = Run.objects.filter(parent=run.pk, batch=run.visit).order_by("position")
-    children = list(found.values_list("status", "head_id"))
-    statuses = {outcome for outcome, _ in children}
-    if statuses != {"completed"}:
+    children = list(found.values_list("status", "structure_id", "head_id"))
+    statuses, structures, heads = zip(*children, strict=True)
+    if set(statuses) != {"completed"}:
         with fenced(run) as (tree, parent):
             if "rejected" in statuses:  # a fork keeps the siblings that had ended
                 status.end(tree, parent, "rejected", "A branch had been rejected")
             else:
                 status.gather(tree, parent)
         return visit.on(parent)
-    ways = lineage.lines([head for _, head in children], lineage.AT_INPUT)
-    lines = [guards.parsed(ways[head]) for _, head in children]
+    if set(structures) != {run.structure_id}:
+        fit.check_children(run)
+    ways = lineage.lines(heads, lineage.AT_INPUT)
+    lines = [guards.parsed(ways[head]) for head in heads]
     writer = visit.writer()
     guarded = _merge_branches(visit, lines, writer) if run.phase == JOIN else _merge_subgraph(visit, lines[0], writer)
     delta = writer.finish()

@@ -14,6 +14,7 @@ from agentflow.models.assignee import Assignee
 from agentflow.models.decision import Decision
 from agentflow.models.editor import Editor
 from agentflow.models.event import Event
+from agentflow.models.start_key import StartKey
 
 BATCH = 200
 _TABLES: list[tuple[Any, str]] = [
@@ -21,6 +22,7 @@ _TABLES: list[tuple[Any, str]] = [
     (Assignee, "pending__root"),
     (PendingResponse, "root"),
     (Editor, "root"),
+    (StartKey, "run"),
     (Event, "root"),
     (Tag, "run"),
     (Checkpoint, "root"),

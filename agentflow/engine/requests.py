@@ -15,7 +15,7 @@ from agentflow.graph.builder import Graph
 from agentflow.graph.plan import Plan
 from agentflow.graph.policies import Budget, amount
 from agentflow.graph.registry import GRAPHS, get_graph
-from agentflow.graph.state import Delta, State
+from agentflow.graph.state import Delta, State, Writer
 from agentflow.models import Run
 
 STRATEGIES = ("reject", "join", "enqueue", "replace")
@@ -61,7 +61,7 @@ def checked_input(plan: Plan, given: Any) -> tuple[Delta, dict[str, Any]]:
                 message = f"{name!r:.100} is not an input of {plan.name!r}. {_suggest(name, plan.inputs)}"
                 raise InvalidState(message, str(name))
     visit = Visit(_NO_RUN, plan, Frame())
-    writer = visit.writer().update(given)
+    writer = Writer(plan.codec, State(), None).update(given)
     delta = writer.finish()
     checkpoints.changed(visit, delta)
     return delta, writer.transients
@@ -77,16 +77,21 @@ def options(plan: Plan, given: Delta, budget: Any, **breakpoints: Any) -> tuple[
     flags = {"keep": not plan.release, "release_on_error": plan.release_on_error, "budgeted": limit is not None}
     found: dict[str, Any] = {name: True for name, is_set in flags.items() if is_set}
     if budget is not None:
-        found["budget"] = {"limit": str(limit)}
-    if isinstance(budget, Budget) and budget.ask:  # stored data never names code, so it is evaluated now
-        if faults := list(validation.budget_review_faults(plan, budget.ask)):
-            raise InvalidGraph(f"The budget's review is invalid: {' '.join(faults)}")
-        visit = Visit(_NO_RUN, plan, Frame(state=State().after(given)))
-        found["budget"]["ask"] = asdict(questions.compose(visit, budget.ask, "budget", "budget"))
+        found["budget"] = budget_terms(Visit(_NO_RUN, plan, Frame(state=State().after(given))), budget)
     for option, targets in breakpoints.items():
         if targets:
             found[option] = _breakpoints(plan, option, targets)
     return limit, found
+
+
+def budget_terms(visit: Visit, budget: Any) -> dict[str, Any]:
+    """Stored data never names code, so the review of a budget that is given to a verb is evaluated now."""
+    terms: dict[str, Any] = {"limit": str(limit_of(budget))}
+    if isinstance(budget, Budget) and budget.ask:
+        if faults := list(validation.budget_review_faults(visit.plan, budget.ask)):
+            raise InvalidGraph(f"The budget's review is invalid: {' '.join(faults)}")
+        terms["ask"] = asdict(questions.compose(visit, budget.ask, "budget", "budget"))
+    return terms
 
 
 def _breakpoints(plan: Plan, option: str, targets: Any) -> list[str]:

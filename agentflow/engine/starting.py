@@ -14,13 +14,14 @@ from agentflow.engine.checkpoints import Visit
 from agentflow.engine.frames import Frame
 from agentflow.engine.tree import Tree, lock_thread, locked
 from agentflow.errors import Conflict, ThreadBusy, _Misfit
-from agentflow.graph.codec import dumps, loads
+from agentflow.graph.codec import dumps
 from agentflow.graph.functions import on_callers_values
 from agentflow.graph.nodes import START
 from agentflow.graph.plan import Plan
 from agentflow.graph.state import Delta, State
 from agentflow.models import Run
-from agentflow.models.base import new_id
+from agentflow.models.base import load_rows, new_id
+from agentflow.models.start_key import StartKey
 
 
 def start(
@@ -48,32 +49,43 @@ def start(
         budget=budget,
         node=START,
     )
+    run.options, run.memo = dumps(options), dumps({"input": writes, "version": plan.version})
     with db.writing():
+        key = None
         if idempotency_key is not None:
-            run.start_key = _hash([plan.name, str(by.pk) if by else None, idempotency_key])
-            options = {**options, "request": _hash([thread, dict(writes)])}
-            if first := _started_before(run, options["request"]):
+            key = StartKey(
+                _hash([plan.name, str(by.pk) if by else None, idempotency_key]), _hash([thread, dict(writes)])
+            )
+            if first := _started_before(key):
                 return _mark(first, created=False)
-        run.options = dumps(options)
+        for name, plain in writes:  # only now, since the first run may have deleted the rows that it was given
+            if plan.codec.keys[name].has_refs:
+                plan.codec.keys[name].decode(plain, load_rows)
         ahead = _make_room(run, if_busy, by) if thread else None
         if ahead and if_busy == "join":
-            return _mark(ahead, created=False)
-        tree = Tree(run, by)
-        run.structure_id = fit.store_structure(tree, plan)
-        run.memo = dumps({"input": writes, "version": plan.version})
-        tree.add(run)
-        if ahead:
-            last = threads.holders(run.graph, run.thread).aggregate(last=Max("position"))["last"]
-            tree.set(run, reason=threads.IN_LINE, position=last + 1)
+            run = ahead
         else:
-            try:
-                frames.cache.put(begin(tree, Visit(run, plan, Frame()), transients).frame)
-            except _Misfit as error:
-                status.block(tree, run, str(error))
-            else:
-                tree.set(run, due=time.time())
-        tree.close()
-    return _mark(run, created=True)
+            _create(Tree(run, by), plan, transients, in_line=ahead is not None)
+        if key:
+            StartKey.objects.create(key=key.key, request=key.request, run_id=run.pk)
+    return _mark(run, created=run is not ahead)
+
+
+def _create(tree: Tree, plan: Plan, transients: dict[str, Any], *, in_line: bool) -> None:
+    run = tree.root
+    run.structure_id = fit.store_structure(tree, plan)
+    tree.add(run)
+    if in_line:
+        last = threads.holders(run.graph, run.thread).aggregate(last=Max("position"))["last"]
+        tree.set(run, reason=threads.IN_LINE, position=last + 1)
+    else:
+        try:
+            frames.cache.put(begin(tree, Visit(run, plan, Frame()), transients).frame)
+        except _Misfit as error:
+            status.block(tree, run, str(error))
+        else:
+            tree.set(run, due=time.time())
+    tree.close()
 
 
 def _mark(run: Run, *, created: bool) -> Run:
@@ -85,12 +97,12 @@ def _hash(parts: list[Any]) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
-def _started_before(run: Run, request: str) -> Run | None:
-    lock_thread("", run.start_key or "")
-    first = Run.objects.filter(start_key=run.start_key).first()
-    if first and loads(first.options)["request"] != request:
-        raise Conflict(f"This idempotency key started run {first.pk} with other input or thread. Use a new key.")
-    return first
+def _started_before(key: StartKey) -> Run | None:
+    lock_thread("", key.key)
+    first = StartKey.objects.select_related("run").filter(key=key.key).first()
+    if first and first.request != key.request:
+        raise Conflict(f"This idempotency key started run {first.run_id} with other input or thread. Use a new key.")
+    return first.run if first else None
 
 
 def _make_room(run: Run, if_busy: str, by: Any) -> Run | None:

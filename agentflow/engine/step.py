@@ -67,6 +67,7 @@ class Attempt:
     def _after(self, error: BaseException) -> Visit:
         """Records why the attempt did not commit."""
         lost = self._lease.reconnect()
+        self._visit.frame.state.decoded.clear()  # without cloning, the attempt may have changed them in place
         try:
             self._stop()
             if isinstance(error, Fenced | KeyboardInterrupt):

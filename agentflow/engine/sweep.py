@@ -17,6 +17,7 @@ from agentflow.engine import claim, fit, questions, status, wake
 from agentflow.engine.pool import borrowed, pool
 from agentflow.engine.tree import locked
 from agentflow.errors import _Misfit
+from agentflow.graph.registry import GRAPHS
 from agentflow.models import Run
 from agentflow.models.run import ENTER, JOIN, RETURN, UNFINISHED
 
@@ -92,8 +93,22 @@ class Sweeper:
 
 def block_waiting() -> None:
     """Upgrades or blocks the waiting runs that a deploy has left behind, so that nobody answers a stale question."""
-    waiting = Run.objects.filter(status="waiting", phase=ENTER)
-    for place in list(waiting.values("graph", "scope", "version", "role", "split", "node").distinct()):
+    for waiting in _waiting_under_other_code():
+        _follow_deploy(waiting.filter(phase=ENTER))
+
+
+def _waiting_under_other_code() -> Iterator[QuerySet[Run]]:
+    """Hops along the status index, so that the runs which wait under this very code are never read."""
+    waiting = Run.objects.filter(status="waiting")
+    graphs, graph = waiting.order_by("graph").values_list("graph", flat=True), ""
+    while graph := graphs.filter(graph__gt=graph).first() or "":
+        digest = GRAPHS[graph]._plan.digest if graph in GRAPHS else ""
+        yield waiting.filter(graph=graph, structure__lt=digest)
+        yield waiting.filter(graph=graph, structure__gt=digest)
+
+
+def _follow_deploy(waiting: QuerySet[Run]) -> None:
+    for place in list(waiting.values("graph", "scope", "version", "role", "split", "join", "node").distinct()):
         try:
             plan = fit.plan_for(Run(phase=ENTER, **place))
         except _Misfit as error:

@@ -12,7 +12,6 @@ from agentflow.engine.checkpoints import Visit, Way
 from agentflow.engine.frames import Frame
 from agentflow.engine.tree import Tree
 from agentflow.errors import Conflict, InvalidState, _Misfit, _suggest
-from agentflow.graph import validation
 from agentflow.graph.functions import on_callers_values
 from agentflow.graph.nodes import END, Target
 from agentflow.graph.state import Delta, State
@@ -29,6 +28,7 @@ _COPIED = (
     "scope",
     "role",
     "split",
+    "join",
     "position",
     "depth",
     "width",
@@ -112,9 +112,7 @@ def _check_goto(visit: Visit, goto: str) -> None:
     allowed = {*plan.nodes, END}
     if run.role in ("parallel", "map"):
         way = plan.split(run.split)
-        allowed = {way.join}.union(
-            *(validation.reachable(plan, first, stop=way.join) for first in way.targets.values())
-        )
+        allowed = {way.join, *plan.branch_nodes(way)}
     if goto not in allowed:
         raise InvalidState(f"goto cannot lead this run to {goto!r:.100}. {_suggest(goto, sorted(allowed))}", "goto")
 

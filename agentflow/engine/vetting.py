@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from django.core.exceptions import ValidationError
-from django.forms import MultiValueField
+from django.db.models import QuerySet
+from django.forms import BoundField, MultiValueField
 
 from agentflow.engine import checkpoints, guards
 from agentflow.engine.checkpoints import Visit
@@ -68,7 +69,14 @@ def _through_form(
     for name, messages in form.errors.items():
         if whole or name in given or name == "__all__":
             errors[name] += messages
-    return {name: form.cleaned_data[name] for name in given if name in form.cleaned_data}
+    cleaned = form.cleaned_data.items()
+    return {name: value for name, value in cleaned if name in given or (whole and _was_derived(form[name], value))}
+
+
+def _was_derived(field: BoundField, cleaned: Any) -> bool:
+    """Whether the form's own `clean` set this value. A field that merely tidied an untouched one changed nothing."""
+    untouched = field.field.clean(field.data)
+    return list(cleaned) != list(untouched) if isinstance(cleaned, QuerySet) else bool(cleaned != untouched)
 
 
 def _check(review: Review, view: Mapping[str, Any], errors: Errors) -> None:

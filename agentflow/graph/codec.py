@@ -56,8 +56,8 @@ class Key:
         # TypeAdapter refuses a config for models and dataclasses, but not for a tuple that holds one.
         return TypeAdapter(tuple[self.annotation], config=_CONFIG)  # type: ignore[name-defined]
 
-    def encode(self, value: Any, load: Load) -> Any:
-        """The plain JSON for a value, which is sure to come back equal."""
+    def encode(self, value: Any, load: Load | None) -> Any:
+        """The plain JSON for a value, which is sure to come back equal. With `load`, each `Ref` must exist."""
         try:
             typed = self.adapter.validate_python((value,))
             text = self.adapter.dump_json(typed, round_trip=True, by_alias=True, warnings=False)
@@ -74,7 +74,8 @@ class Key:
         plain = loads(text)[0]
         if text.count(b"[") + text.count(b"{") > MAX_NESTING and _deeper_than(MAX_NESTING, plain):
             raise self._invalid(f"it is nested more than {MAX_NESTING} levels deep")
-        self._fetch(rows, load)
+        if rows.wanted and load:
+            self._fetch(rows, load)
         return plain
 
     def decode(self, plain: Any, load: Load | None) -> Any:

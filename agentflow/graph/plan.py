@@ -73,6 +73,25 @@ class Plan:
             raise _Misfit(f"Graph {self.name!r} no longer splits into branches after {stored!r}.")
         return way
 
+    def reachable(self, first: str, *, stop: str = "") -> set[str]:
+        """The nodes that can follow `first`, itself included, without passing `stop`."""
+        seen: set[str] = set()
+        ahead = [first]
+        while ahead:
+            name = ahead.pop()
+            if name in seen or name == stop:
+                continue
+            seen.add(name)
+            if way := self.exits.get(name):
+                ahead += [*way.targets.values(), *([way.join] if way.splits else [])]
+            if (node := self.nodes.get(name)) and isinstance(node.review, reviews.Review):
+                ahead += self.routes(node.review).values()
+        return seen
+
+    def branch_nodes(self, split: Exit) -> set[str]:
+        """The nodes between a split and its join."""
+        return {name for first in split.targets.values() for name in self.reachable(first, stop=split.join)}
+
     def subgraph(self, scope: str) -> "Plan":
         """The graph at a path of subgraph nodes, such as "research/fetch"."""
         plan = self

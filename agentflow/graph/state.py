@@ -27,7 +27,7 @@ class Delta:
     manual: list[str] = field(default_factory=list)
     """In a join: the keys that a person, and not a step, was the last to set."""
     sources: dict[str, list[str]] = field(default_factory=dict)
-    """In a child's first checkpoint: the parent's keys from which each computed key was made."""
+    """In a child's first checkpoint: the parent's keys that each of its own was made from, or returns to."""
 
     def dumps(self) -> str:
         return dumps({name: part for name, part in vars(self).items() if part or (name == "take" and part == {})})
@@ -156,7 +156,7 @@ class _Absent(MissingInput, KeyError):
 class Writer:
     """Validates updates and replacements, and gathers them into one delta."""
 
-    def __init__(self, codec: Codec, state: State, load: Load) -> None:
+    def __init__(self, codec: Codec, state: State, load: Load | None) -> None:
         self._codec, self._state, self._load = codec, state, load
         self._delta = Delta()
         self._reduced: dict[str, Any] = {}

@@ -147,7 +147,7 @@ def review_faults(plan: Plan, review: reviews.Review) -> Faults:
 def _holds_answers(key: Key) -> bool:
     sample = reviews.Answer(reviews.APPROVE, "", {}, None, datetime(2000, 1, 1, tzinfo=UTC))
     try:
-        key.encode([sample] if key.reducer is append else sample, lambda *_: {})
+        key.encode([sample] if key.reducer is append else sample, None)
     except InvalidState:
         return False
     return True
@@ -171,7 +171,7 @@ def _exit(plan: Plan, way: Exit) -> Faults:
     if way.kind == "map":
         yield from _map(plan, way)
     for first in way.targets.values() if way.splits else ():
-        reached = reachable(plan, first, stop=way.join)
+        reached = plan.reachable(first, stop=way.join)
         if first == way.join:
             yield f"the branch {_shown(first)} is also the join."
         elif END in reached or way.source in reached:
@@ -190,27 +190,11 @@ def _map(plan: Plan, way: Exit) -> Faults:
         yield f"over names {way.over!r}, which is not a list."
 
 
-def reachable(plan: Plan, first: str, *, stop: str = "") -> set[str]:
-    """The nodes that can follow `first`, itself included, without passing `stop`."""
-    seen: set[str] = set()
-    ahead = [first]
-    while ahead:
-        name = ahead.pop()
-        if name in seen or name == stop:
-            continue
-        seen.add(name)
-        if way := plan.exits.get(name):
-            ahead += [*way.targets.values(), *([way.join] if way.splits else [])]
-        if (node := plan.nodes.get(name)) and isinstance(node.review, reviews.Review):
-            ahead += plan.routes(node.review).values()
-    return seen
-
-
 def _reachability(plan: Plan) -> Faults:
     if START not in plan.exits:
         yield "Nothing follows START. Add graph.edge(START, first_step)."
         return
-    reached = reachable(plan, START)
+    reached = plan.reachable(START)
     yield from (f"Node {name!r} is unreachable from START." for name in plan.nodes if name not in reached)
 
 

@@ -252,12 +252,12 @@ class Migration(migrations.Migration):
                 ("released", models.BooleanField(default=False)),
                 ("budget", models.DecimalField(decimal_places=10, max_digits=25, null=True, verbose_name="budget")),
                 ("options", models.TextField(default="{}")),
-                ("start_key", models.CharField(max_length=64, null=True)),
                 ("seq", models.BigIntegerField(default=0)),
                 ("scope", models.TextField(default="")),
                 ("version", models.IntegerField(default=1)),
                 ("role", models.CharField(default="", max_length=10)),
                 ("split", models.CharField(default="", max_length=100)),
+                ("join", models.CharField(default="", max_length=100)),
                 ("batch", models.IntegerField(default=0)),
                 ("position", models.IntegerField(default=0)),
                 ("depth", models.IntegerField(default=0)),
@@ -483,6 +483,26 @@ class Migration(migrations.Migration):
             ),
         ),
         migrations.CreateModel(
+            name="StartKey",
+            fields=[
+                ("key", models.CharField(max_length=64, primary_key=True, serialize=False)),
+                ("request", models.CharField(max_length=64)),
+                (
+                    "run",
+                    models.ForeignKey(
+                        db_constraint=False,
+                        on_delete=django.db.models.deletion.DO_NOTHING,
+                        related_name="+",
+                        to="agentflow.run",
+                    ),
+                ),
+            ],
+            options={
+                "default_permissions": (),
+                "base_manager_name": "objects",
+            },
+        ),
+        migrations.CreateModel(
             name="Tag",
             fields=[
                 ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
@@ -572,7 +592,7 @@ class Migration(migrations.Migration):
         ),
         migrations.AddIndex(
             model_name="run",
-            index=models.Index(fields=["status", "graph"], name="agentflow_run_status"),
+            index=models.Index(fields=["status", "graph", "structure"], name="agentflow_run_status"),
         ),
         migrations.AddIndex(
             model_name="run",
@@ -608,12 +628,6 @@ class Migration(migrations.Migration):
             model_name="run",
             index=models.Index(
                 condition=models.Q(("ancestor__isnull", False)), fields=["ancestor"], name="agentflow_run_ancestor"
-            ),
-        ),
-        migrations.AddConstraint(
-            model_name="run",
-            constraint=models.UniqueConstraint(
-                condition=models.Q(("start_key__isnull", False)), fields=("start_key",), name="agentflow_run_start_key"
             ),
         ),
         migrations.AddConstraint(

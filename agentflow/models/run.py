@@ -61,7 +61,6 @@ class Run(models.Model):
     released = models.BooleanField(default=False)
     budget = models.DecimalField(_("budget"), max_digits=25, decimal_places=10, null=True)
     options = models.TextField(default="{}")  # JSON, inherited by children and forks
-    start_key = models.CharField(max_length=64, null=True)  # noqa: DJ001  a hash of the idempotency key and its owner
     ancestor = models.ForeignKey("self", null=True, related_name="+", db_index=False, **LINK)  # forked or remembered
     seq = models.BigIntegerField(default=0)  # the tree's last event
 
@@ -74,6 +73,7 @@ class Run(models.Model):
     root = models.ForeignKey("self", related_name="tree", **LINK)
     role = models.CharField(max_length=10, default="")  # "parallel", "map" or "subgraph"
     split = models.CharField(max_length=100, default="")  # the parent's node that started it
+    join = models.CharField(max_length=100, default="")  # where a branch was to end, when it started
     origin = models.ForeignKey("agentflow.Checkpoint", null=True, related_name="+", db_index=False, **LINK)
     batch = models.IntegerField(default=0)  # the parent's visit that started it
     position = models.IntegerField(default=0)
@@ -109,7 +109,7 @@ class Run(models.Model):
         indexes = (
             models.Index(name="agentflow_run_due", fields=["queue", "due"], condition=Q(due__isnull=False)),
             models.Index(name="agentflow_run_due_in_tree", fields=["root", "due"], condition=Q(due__isnull=False)),
-            models.Index(name="agentflow_run_status", fields=["status", "graph"]),
+            models.Index(name="agentflow_run_status", fields=["status", "graph", "structure"]),
             models.Index(
                 name="agentflow_run_thread",
                 fields=["thread", "graph", "released", "status"],
@@ -119,11 +119,6 @@ class Run(models.Model):
             models.Index(name="agentflow_run_children", fields=["parent", "status"], condition=Q(parent__isnull=False)),
             models.Index(name="agentflow_run_held", fields=["held_by", "position"], condition=Q(held_by__isnull=False)),
             models.Index(name="agentflow_run_ancestor", fields=["ancestor"], condition=Q(ancestor__isnull=False)),
-        )
-        constraints = (
-            models.UniqueConstraint(
-                name="agentflow_run_start_key", fields=["start_key"], condition=Q(start_key__isnull=False)
-            ),
         )
 
     def __str__(self) -> str:
