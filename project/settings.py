@@ -74,6 +74,7 @@ Q_CLUSTER = {
     "queue_limit": 1,
     "timeout": 600,
     "retry": 660,
+    "log_level": "WARNING",
 }
 
 AGENTFLOW: dict[str, Any] = {}

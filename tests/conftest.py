@@ -1,6 +1,7 @@
 """Fixtures for the whole suite. tests/README.md explains them."""
 
 import os
+import signal
 from contextlib import ExitStack
 
 import pytest
@@ -23,6 +24,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure():
+    # As for Ctrl-C, the fixtures then stop their servers and clusters, which a signal to pytest does not reach.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     if chosen_vendor() == "postgres" and not given_server_url() and not find_programs():
         reason = "Skipping PostgreSQL: DATABASE_URL names no server, and initdb was not found."
         pytest.exit(reason, returncode=1 if IN_CI else 0)

@@ -25,6 +25,7 @@ Q_CLUSTER = {
     "poll": 0.02,
     "guard_cycle": 0.1,
     "scheduler": False,
+    "log_level": "INFO",
     **json.loads(os.environ.get("TEST_Q_CLUSTER", "{}")),
 }
 

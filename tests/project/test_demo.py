@@ -10,11 +10,13 @@ import sys
 
 import pytest
 
+from project.shop.demo import ORDERS
 from tests.support.browser import log_in
 from tests.support.processes import ROOT, ProcessGroup, free_port
 from tests.support.waiting import wait_until
 
 LARGE_ORDER = "Confirm the $3,720.00 order from Northwind Studio?"
+CUSTOMERS = [customer for customer, *_ in ORDERS]
 
 
 def environment(database_url):
@@ -29,7 +31,7 @@ def manage(database_url, *arguments):
 
 def order_statuses(database_url):
     rows = json.loads(manage(database_url, "dumpdata", "shop.Order").stdout)
-    return [row["fields"]["status"] for row in rows]
+    return [row["fields"]["status"] for row in rows if row["fields"]["customer"] in CUSTOMERS]
 
 
 def descendants(pid):
