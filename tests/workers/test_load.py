@@ -29,9 +29,11 @@ def cluster(start_cluster, query_log):
     )
 
 
-def sessions(condition="true"):
+def sessions():
     with connection.cursor() as cursor:
-        cursor.execute(f"SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND {condition}")
+        cursor.execute(
+            "SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND backend_type = 'client backend'"
+        )
         return {pid for (pid,) in cursor.fetchall()}
 
 
@@ -70,27 +72,10 @@ def test_connections_stay_flat_over_many_fan_outs(probe):
     for _ in range(100):
         run = runs.start(flows.counting, {"items": list(range(CONCURRENCY))})
         wait_for_status(run, "completed")
-        seen |= sessions("backend_type = 'client backend'")
+        seen |= sessions()
 
     # Beside the steps': the shift's, the keeper's, the sweeper's, django-q2's three, and this test's.
     assert len(seen) <= CONCURRENCY + 7
-
-
-@pytest.mark.postgres
-def test_a_step_outside_a_transaction_holds_none_while_it_waits(probe):
-    run = runs.start(flows.meeting_outside, {"probe": probe, "items": list(range(CONCURRENCY))})
-    for item in range(CONCURRENCY):
-        probe.wait(f"item {item}")
-
-    with connection.cursor() as cursor:
-        cursor.execute(
-            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = current_database() "
-            "AND pid <> pg_backend_pid() AND query LIKE '%agentflow_%'"
-        )
-    probe.open()
-
-    wait_for_status(run, "completed")
-    assert run.state["log"] == ["0", "1", "2", "3"]
 
 
 def test_endless_runs_starve_neither_other_runs_nor_the_hosts_tasks(probe):
@@ -111,10 +96,11 @@ def test_endless_runs_starve_neither_other_runs_nor_the_hosts_tasks(probe):
 def test_runs_go_on_beside_a_slow_step_while_the_hosts_task_waits_for_the_worker(probe):
     slow = runs.start(flows.thinking, {"probe": probe})
     probe.wait("read")
-    wait_for_status(runs.start(flows.timed), "completed")
-
     async_task("tests.workers.flows.host_task", probe.folder, save=False)
-    probe.open("read")
 
+    for _ in range(2):  # together longer than the shift takes to notice the host's task
+        wait_for_status(runs.start(flows.timed), "completed")
+
+    probe.open("read")
     probe.wait("host task")
     wait_for_status(slow, "completed")

@@ -19,7 +19,7 @@ from tests.workers.probe import steps, written
 
 @pytest.fixture(scope="module", autouse=True)
 def cluster(start_cluster):
-    return start_cluster(flows=[flows])
+    return start_cluster(flows=[flows], agentflow={"CONCURRENCY": 40})
 
 
 def finished(run):
@@ -96,6 +96,24 @@ def test_steps_that_deadlock_both_finish_without_a_retry_policy(probe):
     assert [account.balance for account in Account.objects.filter(pk__in=[one, two])] == [2, 2]
 
 
+def sessions():
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()")
+        return cursor.fetchone()[0]
+
+
+@pytest.mark.postgres
+def test_steps_outside_a_transaction_hold_no_connection_while_they_wait(probe):
+    before = sessions()
+    run = runs.start(flows.meeting_outside, {"probe": probe, "items": list(range(40))})
+    for item in range(40):
+        probe.wait(f"item {item}")
+
+    assert sessions() - before <= 10
+    probe.open()
+    assert len(finished(run).state["log"]) == 40
+
+
 def test_events_are_visible_while_the_steps_transaction_is_open(probe):
     run = runs.start(flows.reporting, {"probe": probe})
     wait_until(lambda: emitted(run) == ["before the write"])
@@ -154,16 +172,20 @@ def someone_waits_for_a_lock():
 
 
 @pytest.mark.postgres
-@pytest.mark.parametrize("caller_waits", [0, 0.3, 0.7])
-def test_a_caller_that_cancels_and_then_writes_the_steps_row_wins(probe, caller_waits):
+@pytest.mark.parametrize(
+    ("step", "caller_waits"),
+    [("lock_then_wait", 0), ("lock_then_wait", 0.7), ("lock_then_emit", 0), ("lock_then_once", 0)],
+)
+def test_a_caller_that_cancels_and_then_writes_the_steps_row_wins(probe, step, caller_waits):
     """PostgreSQL looks for a deadlock once, a second into each wait, so the step's commit is tried around that."""
     account = AccountFactory()
-    run = runs.start(flows.locking, {"probe": probe, "account": account.pk})
+    run = runs.start(flows.locking[step], {"probe": probe, "account": account.pk})
     probe.wait("locked")
 
     def cancel_and_write():
         try:
-            with transaction.atomic():
+            with transaction.atomic(), connection.cursor() as cursor:
+                cursor.execute("SET LOCAL lock_timeout = '20s'")
                 runs.cancel(run)
                 Account.objects.filter(pk=account.pk).update(balance=F("balance") + 100)
         finally:
