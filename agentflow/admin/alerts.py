@@ -37,7 +37,7 @@ def unanswerable(questions: QuerySet[PendingResponse]) -> QuerySet[PendingRespon
     able = Q(Exists(_free(assignees.filter(pending=OuterRef("pk"), user__in=active.values("pk")), "user")))
     if "groups" in fields:
         groups = assignees.filter(pending=OuterRef(OuterRef("pk")), user=None).values("group")
-        able |= Exists(_free(active.filter(groups__name__in=groups), "pk"))
+        able |= Q(Exists(_free(active.filter(groups__name__in=groups), "pk")))
     if {"groups", "user_permissions", "is_superuser"} <= fields:
         app, codename = audience.ANSWER.split(".")
         holds = Q(is_superuser=True)

@@ -38,7 +38,9 @@ def graphs(request: HttpRequest) -> HttpResponse:
     visible, name = access.runs(request.user).filter(parent=None), request.GET.get("graph", "")
     if "\x00" in name:
         raise Http404
-    counted = (visible.filter(graph=name) if name else visible).values_list("status", "graph").annotate(count=Count("*"))
+    counted = (
+        (visible.filter(graph=name) if name else visible).values_list("status", "graph").annotate(count=Count("*"))
+    )
     counts: dict[str, Counter[str]] = {known: Counter() for known in GRAPHS if name in ("", known)}
     for status, graph, count in counted.order_by():
         counts.setdefault(graph, Counter())[status] = count
@@ -63,7 +65,7 @@ def graphs(request: HttpRequest) -> HttpResponse:
             "summary": summaries[0],
             "nodes": _figures(visible.filter(graph=name)),
             "limits": {"runs": words.number(LATEST_RUNS), "steps": words.number(MOST_STEPS)},
-            "drawing": svg.draw(GRAPHS[name].to_json()) if name in GRAPHS else None,
+            "drawing": svg.draw(GRAPHS[name].to_json(), fit=True) if name in GRAPHS else None,
         }
     return sites.render(request, "admin/agentflow/overview.html", context)
 

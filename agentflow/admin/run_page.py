@@ -25,7 +25,7 @@ from agentflow.models.event import Event
 from agentflow.models.run import ENDED, JOIN, MOVING, RETURN, UNFINISHED
 
 _MOST_PLACES, _MOST_TAGS = 6, 20
-_PULSE_HEADER = "X-Agentflow-Pulse"
+_PULSE_HEADER, _PULSE_SECONDS = "X-Agentflow-Pulse", 20
 
 
 @needs("view_run")
@@ -50,7 +50,8 @@ def show(request: HttpRequest, pk: Any) -> HttpResponse:
         **_inspect(request, shower, chosen),
         "pulse": pulse,
         "is_moving": run.status in MOVING,
-        "drawing": story.drawing(chosen if request.GET.get("at") else None),
+        "drawing": story.drawing(chosen if request.GET.get("at") else None, fit="large" not in request.GET),
+        "is_large": "large" in request.GET,
         "timeline": timeline.page(request, story, chosen),
         "activity": activity,
         "places": _places(request, run, activity),
@@ -89,7 +90,16 @@ def _heading(run: Run) -> dict[str, Any]:
 def _pulse(run: Run) -> str:
     """Changes whenever the page would, and now and then for its clocks. It is read first, so it misses nothing."""
     tree = Run.objects.filter(root=run.pk).aggregate(Sum("token"), Count("pk"))
-    parts = (run.seq, run.status, run.head_id, run.spent, run.pausing, run.released, tree, int(time.time() // 20))
+    parts = (
+        run.seq,
+        run.status,
+        run.head_id,
+        run.spent,
+        run.pausing,
+        run.released,
+        tree,
+        int(time.time() // _PULSE_SECONDS),
+    )
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 

@@ -69,7 +69,7 @@ def start(request: HttpRequest) -> HttpResponse:
         "workflow": words.label(name),
         "form": form,
         "options": options,
-        "drawing": svg.draw(GRAPHS[name].to_json()) if may_view else None,
+        "drawing": svg.draw(GRAPHS[name].to_json(), fit=True) if may_view else None,
     }
     return sites.render(request, "admin/agentflow/start.html", context)
 

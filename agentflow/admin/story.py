@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 from uuid import UUID
 
-from django.db.models import Count, Q, QuerySet
+from django.db.models import Count, Max, Q, QuerySet
 from django.utils.safestring import SafeString
 
 from agentflow import access
@@ -85,8 +85,7 @@ class Story:
             point = self._points[fork]
             wanted |= Q(root=point.root_id, pk__lte=point.pk)
             if point.run.parent_id:  # its siblings were copied as they stood when the fork was made
-                siblings = Run.objects.filter(parent=point.run.parent_id, batch=point.run.batch)
-                wanted |= Q(run__in=siblings.exclude(pk=point.run_id).values("pk"), pk__lt=fork)
+                wanted |= Q(run__in=_beside(point.run).values("pk"), pk__lt=fork)
         return Checkpoint.objects.filter(wanted)
 
     @cached_property
@@ -97,7 +96,7 @@ class Story:
         plan = find_plan(self.run.graph)
         return Atlas(export.to_json(plan)) if plan else None
 
-    def drawing(self, chosen: Checkpoint | None = None) -> SafeString | None:
+    def drawing(self, chosen: Checkpoint | None = None, *, fit: bool = True) -> SafeString | None:
         if self.atlas is None:
             return None
         columns = ("kind", "node", "path", "restart_phase", "restart_node", "following")
@@ -111,4 +110,16 @@ class Story:
         places = stopped.values_list("scope", "node", "status").order_by().distinct()
         marks = self.atlas.marks(moves, places, completed=self.run.status == "completed")
         marks.chosen = self.atlas.path(chosen.path) if chosen and chosen.node else ""
-        return svg.draw(self.atlas.structure, marks)
+        return svg.draw(self.atlas.structure, marks, fit=fit)
+
+
+def _beside(child: Run) -> QuerySet[Run]:
+    """The siblings of a child run and of its ancestors, with all their descendants."""
+    tree, alongside, above = Run.objects.filter(root=child.root_id), Q(), child
+    while above.parent is not None:
+        alongside |= Q(parent=above.parent_id, batch=above.batch) & ~Q(pk=above.pk)
+        above = above.parent
+    siblings, within = tree.filter(alongside).values("pk"), Q()
+    for generations in range(tree.aggregate(deepest=Max("depth"))["deepest"]):
+        within |= Q(**{f"{'parent__' * generations}pk__in": siblings})
+    return tree.filter(within)

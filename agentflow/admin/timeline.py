@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID
 
-from django.db.models import F, Q
+from django.db.models import Case, F, OuterRef, Q, Subquery, When
 from django.db.models.functions import Substr
 from django.http import HttpRequest
 from django.utils.translation import gettext as _
@@ -14,8 +14,11 @@ from pydantic_core import from_json
 
 from agentflow.admin.story import Story
 from agentflow.display import words
+from agentflow.graph.terms import Terms
+from agentflow.inbox import question
 from agentflow.inbox.showing import Shower, public
 from agentflow.models import Checkpoint, Run
+from agentflow.models.decision import Decision
 from agentflow.models.event import Event
 
 PAGE_SIZE = 40
@@ -34,7 +37,12 @@ def page(request: HttpRequest, story: Story, chosen: Checkpoint | None) -> dict[
         before = _cursor(request, "before")
         pks = list((ids.filter(pk__lt=before) if before else ids).order_by("-pk")[:PAGE_SIZE])[::-1]
     found = Checkpoint.objects.filter(pk__in=pks).defer("delta", "snapshot").order_by("pk")
+    settling = Decision.objects.filter(
+        pending__run=OuterRef("run"), pending__path=OuterRef("path"), created_at__lte=OuterRef("created_at")
+    ).order_by("-pk")
     rows = found.annotate(
+        decision=Case(When(kind="review", then=Subquery(settling.values("decision")[:1]))),
+        decider=Case(When(kind="review", then=Subquery(settling.values("username")[:1]))),
         ready_at=F("parent__created_at"),
         opening=Substr("delta", 1, _DELTA_PREFIX),
         role=F("run__role"),
@@ -42,10 +50,11 @@ def page(request: HttpRequest, story: Story, chosen: Checkpoint | None) -> dict[
         depth=F("run__depth"),
         fork=F("run__fork_label"),
     )
+    first, last = (pks[0], pks[-1]) if pks else (None, None)
     return {
         "entries": [_entry(row, story.run, chosen) for row in rows],
-        "earlier": pks[0] if pks and listed.filter(pk__lt=pks[0]).exists() else None,
-        "later": pks[-1] if pks and listed.filter(pk__gt=pks[-1]).exists() else None,
+        "earlier": first if first and listed.filter(pk__lt=first).exists() else None,
+        "later": last if last and listed.filter(pk__gt=last).exists() else None,
     }
 
 
@@ -65,11 +74,13 @@ def _entry(row: Any, run: Run, chosen: Checkpoint | None) -> dict[str, Any]:
     has_waited = row.ready_at is not None and row.kind in ("step", "skip", "review")
     return {
         "checkpoint": row,
-        "title": title(row),
+        "title": row.node or title(row),
+        "within": row.path.removesuffix(row.node).rstrip("/").rpartition("/")[2],
+        "verdict": question.verdict(Terms(), row.decision) if row.decision else None,
         "keys": ", ".join(public([*delta.get("set", ()), *delta.get("add", ())])),
         "waited": words.span((row.created_at - row.ready_at).total_seconds() - row.seconds) if has_waited else "",
         "ran": words.span(row.seconds) if row.kind == "step" else "",
-        "item": row.position + 1 if row.role == "map" else None,
+        "item": row.position + 1 if row.role == "map" and row.node else None,
         "depth": min(row.depth, 3),
         "inherited_from": row.fork if row.root_id != run.pk else "",
         "is_chosen": chosen is not None and chosen.pk == row.pk,

@@ -8,7 +8,7 @@ from uuid import UUID
 
 from django import forms
 from django.contrib import messages
-from django.db import DatabaseError, transaction
+from django.db import transaction
 from django.db.models import Count, Min
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
@@ -152,11 +152,6 @@ def _form_page(
             report(form, error.key, str(error))
         except AgentflowError as error:
             form.add_error(None, str(error))
-        except DatabaseError:
-            raise
-        except Exception as error:  # the graph's own router, which was given values that it may never have met
-            failure = f"{type(error).__name__}: {error}"
-            form.add_error(None, _("The next step could not be chosen from these values. %s") % failure)
         else:
             if is_kept:
                 done = _("Fork %s has started.") % preview.fork_label if preview.fork_label else _("State edited.")

@@ -3,13 +3,16 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from difflib import SequenceMatcher
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, Literal
 
 from agentflow.graph.codec import dumps
 
-Piece = tuple[Literal["same", "removed", "added"], str]
+Piece = tuple[Literal["same", "removed", "added", "gap"], str]
 
 _WORD = re.compile(r"\S+\s*|\s+")
+_CONTEXT = 100
 _MOST_TOKENS = 3000  # matching takes quadratic time
 
 
@@ -47,6 +50,20 @@ def _matched(before: list[str], after: list[str]) -> Iterator[Piece]:
             else:
                 word = old.rstrip()
                 yield from (("same", word), ("removed", old[len(word) :]), ("added", new[len(word) :]))
+
+
+def folded(pieces: Sequence[Piece]) -> list[Piece]:
+    """Puts a gap in place of unchanged text that is far from any change."""
+    shown: list[Piece] = []
+    runs = [(kind, "".join(text for _, text in run)) for kind, run in groupby(pieces, key=itemgetter(0))]
+    for index, (kind, text) in enumerate(runs):
+        if kind != "same" or len(text) < 3 * _CONTEXT:
+            shown.append((kind, text))
+            continue
+        opening = text[:_CONTEXT].rpartition(" ")[0] if index else ""
+        closing = text[-_CONTEXT:].partition(" ")[2] if index < len(runs) - 1 else ""
+        shown += [("same", opening), ("gap", "…"), ("same", closing)]
+    return shown
 
 
 def changed_keys(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:

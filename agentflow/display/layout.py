@@ -8,13 +8,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from graphlib import TopologicalSorter
 from itertools import pairwise
+from math import copysign
 from statistics import fmean
 
 Point = tuple[float, float]
 Size = tuple[float, float]
 Ends = tuple[str, str]
 
-GAP_ACROSS, GAP_DOWN = 18, 14
+GAP_ACROSS, GAP_DOWN, _WIDEST_LANE = 18, 14, 120
 _LOOP, _LONG, _SHORT, _BOX = 1, 100, 10_000, 1_000_000  # how hard each insists on its place
 
 
@@ -36,7 +37,7 @@ class Box:
 @dataclass
 class Arrow:
     points: list[Point]
-    """From source to target. Each stretch leaves and arrives vertically."""
+    """From source to target. Each stretch leaves and arrives vertically, but a first or last one may be level."""
     label: Point
 
 
@@ -70,7 +71,7 @@ def arrange(sizes: Mapping[str, Size], labels: Mapping[Ends, Size], margins: Map
     for chain in chains.values():
         _straighten(chain[1:-1], rows)
     width, bands = _frame(rows)
-    arrows = {ends: _arrow(chain, bands, is_loop=ends in loops) for ends, chain in chains.items()}
+    arrows = {ends: _arrow(chain, rows, bands) for ends, chain in chains.items()}
     return Layout(width, bands[-1][1], boxes, arrows)
 
 
@@ -109,6 +110,8 @@ def _chain(top: Box, bottom: Box, label: Size, *, is_loop: bool) -> list[Box]:
     places = [Box(0, 0, row, weight) for row in range(top.row + 1, bottom.row)]
     beside_source = places[-1 if is_loop else 0]
     beside_source.width, beside_source.height = label
+    if is_loop:  # wide enough to clear its boxes, so that it can meet their sides
+        beside_source.width = max(label[0], min(max(top.width, bottom.width), _WIDEST_LANE))
     chain = [top, *places, bottom]
     for upper, lower in pairwise(chain):
         upper.below.append(lower)
@@ -181,17 +184,31 @@ def _frame(rows: list[list[Box]]) -> tuple[float, list[tuple[float, float]]]:
     return max(box.x + box.width / 2 + box.margin for row in rows for box in row), bands
 
 
-def _arrow(chain: list[Box], bands: list[tuple[float, float]], *, is_loop: bool) -> Arrow:
+def _arrow(chain: list[Box], rows: list[list[Box]], bands: list[tuple[float, float]]) -> Arrow:
     top, *places, bottom = chain
+    is_loop = places[0].weight == _LOOP
     label = places[-1 if is_loop else 0]
     # A row of no height holds nothing to go around, and one long curve looks better than two short ones.
-    stops = [place for place in places if bands[place.row][0] < bands[place.row][1] or place.weight == _LOOP]
+    stops = [place for place in places if bands[place.row][0] < bands[place.row][1] or is_loop]
     leaves, arrives = _port(top, (*stops, bottom)[0]), _port(bottom, (top, *stops)[-1])
     points = [(leaves, top.y + top.height / 2), (leaves, bands[top.row][1])]
     points += [(place.x, y) for place in stops for y in bands[place.row]]
     points += [(arrives, bands[bottom.row][0]), (arrives, bottom.y - bottom.height / 2)]
+    if is_loop:
+        points[:2] = _from_side(top, stops[0].x, top.y - 4, rows) or points[:2]
+        points[-2:] = _from_side(bottom, stops[-1].x, bottom.y + 4, rows)[::-1] or points[-2:]
     points = list(dict.fromkeys(points))
     return Arrow(points[::-1] if is_loop else points, (label.x, label.y))
+
+
+def _from_side(box: Box, x: float, y: float, rows: list[list[Box]]) -> list[Point]:
+    """A level stretch from the box's side to a loop's lane, if nothing is in the way."""
+    low, high = sorted((box.x, x))
+    others = (one for one in rows[box.row] if one is not box and one.weight == _BOX)
+    is_blocked = any(low - one.width / 2 - 4 < one.x < high + one.width / 2 + 4 for one in others)
+    if is_blocked or box.margin or high - low < box.width / 2 + GAP_ACROSS - 2:
+        return []
+    return [(box.x + copysign(box.width / 2, x - box.x), y), (x, y)]
 
 
 def _port(box: Box, towards: Box) -> float:

@@ -3,9 +3,10 @@
 Colours are presentation attributes: they serve a file on its own, pass a strict CSP, and yield to the pages' CSS.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
+from math import copysign
 from typing import Any
 from unicodedata import east_asian_width
 
@@ -18,7 +19,7 @@ from django.utils.translation import ngettext
 from agentflow.display.layout import Arrow, Box, Ends, Point, arrange
 
 _MARGIN, _PADDING, _HEADER, _HEIGHT, _ICON, _SELF_LOOP = 14, 16, 30, 34, 20, 26
-_BROAD = 720  # past this a page scrolls the drawing, since shrinking it would make it unreadable
+_CORNER, _COLUMN = 10, 640
 _INK, _LINE, _PAPER = "#24292f", "#8c959f", "#ffffff"
 _PERSON = "M0 -1a2.8 2.8 0 1 0 0 -5.6a2.8 2.8 0 0 0 0 5.6M-5 6a5 4.5 0 0 1 10 0z"
 _CLOCK = "M-6 0a6 6 0 1 0 12 0a6 6 0 0 0 -12 0M0 -3.5V0l2.5 1.5"
@@ -38,6 +39,9 @@ class Marks:
     def reached(self, path: str) -> bool:
         return path in self.visits or path in self.active
 
+    def is_current(self, subgraph: str) -> bool:
+        return any(path.startswith(f"{subgraph}/") for path in (*self.active, self.chosen))
+
 
 @dataclass
 class _Drawing:
@@ -46,11 +50,15 @@ class _Drawing:
     markup: str
 
 
-def draw(structure: Mapping[str, Any], marks: Marks | None = None) -> SafeString:
-    drawing = _graph(structure, "", marks)
+def draw(structure: Mapping[str, Any], marks: Marks | None = None, *, fit: bool = False) -> SafeString:
+    """With `fit`, a drawing too broad for a column closes the subgraphs in which nothing is happening."""
+    drawing = _graph(structure, "", marks, lambda path: True)
+    is_folded = fit and drawing.width > _COLUMN and bool(structure["subgraphs"])
+    if is_folded:
+        drawing = _graph(structure, "", marks, marks.is_current if marks else lambda path: False)
     width, height = drawing.width + 2 * _MARGIN, drawing.height + 2 * _MARGIN
     name = _text(_("Diagram of %(name)s") % {"name": structure["name"]})
-    classes = "af-graph" + " af-traced" * bool(marks) + " af-broad" * (width > _BROAD)
+    classes = "af-graph" + " af-traced" * bool(marks) + " af-folded" * is_folded + " af-broad" * (width > _COLUMN)
     return mark_safe(
         f'<svg xmlns="http://www.w3.org/2000/svg" class="{classes}" role="img" '
         f'aria-label="{name}" width="{width:.0f}" height="{height:.0f}" viewBox="0 0 {width:.0f} {height:.0f}" '
@@ -60,14 +68,12 @@ def draw(structure: Mapping[str, Any], marks: Marks | None = None) -> SafeString
     )
 
 
-def _graph(structure: Mapping[str, Any], scope: str, marks: Marks | None) -> _Drawing:
+def _graph(structure: Mapping[str, Any], scope: str, marks: Marks | None, is_open: Callable[[str], bool]) -> _Drawing:
     nodes = {node["id"]: node for node in structure["nodes"]}
-    subgraphs = structure["subgraphs"]
-    # An agent may have dozens of tools, so on a run's page they open only once they are used.
     opened = {
-        name: _graph(inner, f"{scope}{name}/", marks)
-        for name, inner in subgraphs.items()
-        if marks is None or len(subgraphs) == 1 or marks.reached(scope + name)
+        name: _graph(inner, f"{scope}{name}/", marks, is_open)
+        for name, inner in structure["subgraphs"].items()
+        if is_open(scope + name)
     }
     edges: dict[Ends, list[Mapping[str, Any]]] = {}
     for edge in structure["edges"]:
@@ -147,12 +153,23 @@ def _node(node: Mapping[str, Any], path: str, box: Box, inner: _Drawing | None, 
 
 
 def _arrow(arrow: Arrow, label: str) -> str:
-    *way, (x, y) = arrow.points
-    back = -6 if y > way[-1][1] else 6
-    if abs(y - way[-1][1]) < 6:
-        way.pop()
-    curve = f"M{_point(way[0])}{''.join(_curves([*way, (x, y + back)]))}"
-    return _line(curve, f"M{_point((x, y))}l-4 {back}h8z") + _label(label, arrow.label)
+    way, opening, closing = list(arrow.points), "", ""
+    tip, before = way[-1], way[-2]
+    if way[0][1] == way[1][1]:
+        start, (x, y) = way.pop(0), way[0]
+        way[0] = x, y - _CORNER
+        opening = f"{_point(start)}H{x - copysign(_CORNER, x - start[0]):.1f}Q{_point((x, y))} "
+    if tip[1] == before[1]:
+        back = copysign(6, before[0] - tip[0])
+        way[-2:] = [(before[0], before[1] + _CORNER)]
+        closing = f"Q{_point(before)} {_point((before[0] - copysign(_CORNER, back), tip[1]))}H{tip[0] + back:.1f}"
+        head = f"l{back} -4v8z"
+    else:
+        back = copysign(6, before[1] - tip[1])
+        way[-2 if abs(tip[1] - before[1]) < 6 else -1 :] = [(tip[0], tip[1] + back)]
+        head = f"l-4 {back}h8z"
+    curve = f"M{opening}{_point(way[0])}{''.join(_curves(way))}{closing}"
+    return _line(curve, f"M{_point(tip)}{head}") + _label(label, arrow.label)
 
 
 def _curves(points: list[Point]) -> Iterator[str]:

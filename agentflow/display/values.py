@@ -18,7 +18,7 @@ from pydantic import BaseModel
 from agentflow.display import diff, words
 
 _MOST_COLUMNS, _DEEPEST = 8, 12
-_PIECES = {"same": "{}", "removed": "<del>{}</del>", "added": "<ins>{}</ins>"}
+_PIECES = {"same": "{}", "removed": "<del>{}</del>", "added": "<ins>{}</ins>", "gap": '<span class="af-gap">{}</span>'}
 _LISTS = (list, tuple, set, frozenset, deque)
 
 
@@ -49,7 +49,7 @@ class Painter:
 
     def change(self, old: Any, new: Any) -> SafeString:
         if type(old) is str and type(new) is str and (" " in old or " " in new):
-            return self.pieces(diff.by_word(old, new))
+            return self.pieces(diff.folded(diff.by_word(old, new)))
         if isinstance(old, list) and isinstance(new, list):
             if len(new) > len(old) and new[: len(old)] == old:
                 kept = _quiet(_("Added to the %s before:") % words.number(len(old))) if old else ""

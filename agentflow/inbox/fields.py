@@ -41,6 +41,8 @@ class ValueField(forms.Field):
         self._read: Callable[[str], Any] = str
         self._identity: Callable[[Any], Any] = Decimal if schema.get("type") == "decimal" else dumps
         self._hint = ""
+        self.is_readable = not key.has_refs
+        """Whether the field itself tells a person what the value is."""
         value = None if plain is ABSENT else plain
         try:
             widget, text = self._choose(request, schema, value)
@@ -141,6 +143,7 @@ class ValueField(forms.Field):
         return forms.TextInput({"type": "datetime-local", "class": "af-short", "step": "1"}), text
 
     def _json(self, value: Any) -> tuple[forms.Widget, str]:
+        self.is_readable = False
         self._read, self._blank, self._hint = _from_json, ABSENT, _("Written as JSON.")
         text = "" if value is None else json.dumps(value, indent=2, ensure_ascii=False)
         return _area(text, {"class": "af-code", "spellcheck": "false"}), text
@@ -195,5 +198,5 @@ def _lines(text: str) -> list[str]:
 
 
 def _area(text: str, attrs: dict[str, str] | None = None) -> forms.Textarea:
-    rows = sum(1 + len(line) // _ONE_LINE for line in text.split("\n"))
+    rows = sum(1 + len(line) // 60 for line in text.split("\n"))
     return forms.Textarea({"rows": min(max(rows + 1, 3), 22), **(attrs or {})})

@@ -43,6 +43,7 @@ class GeneratedAnswer:
     def __init__(self, request: HttpRequest, codec: Codec, names: list[str], values: Mapping[str, Any]) -> None:
         self._form, self._values = StateForm(request, codec, names, values), values
         self.form: forms.BaseForm = self._form
+        self.readable = [name for name, one in self.form.fields.items() if getattr(one, "is_readable", False)]
 
     def changes(self, *, approving: bool) -> dict[str, Any] | None:
         """None if a field is wrong."""
@@ -65,6 +66,7 @@ class CustomAnswer:
                 data.setlist(name, [text.replace("\r\n", "\n") for text in data.getlist(name)])
         self._values = values
         self.form: forms.BaseForm = form_class(data=data, initial=codec.typed(values, load_rows), prefix=PREFIX)
+        self.readable = [field.name for field in self.form.visible_fields() if isinstance(field.initial, str)]
 
     def changes(self, *, approving: bool) -> dict[str, Any] | None:
         changes = {}

@@ -71,7 +71,8 @@ def inbox(request: HttpRequest) -> HttpResponse:
     items = [
         {
             "pending": pending,
-            "workflow": words.label(pending.workflow),
+            "workflow": words.label(vars(pending)["workflow"]),
+            "is_new": (now - pending.created_at).total_seconds() < 60,
             "approvals": approvals[pending.pk],
             "quorum": pending._terms.quorum,
             "outcome": question.outcome(pending),

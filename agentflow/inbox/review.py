@@ -37,7 +37,7 @@ def review(request: HttpRequest, pk: UUID) -> HttpResponse:
     may_answer = access.waiting(request.user).filter(pk=pk).exists()
     form = editor.form if editor and may_answer else None
     following = listing.next_after(request, pending)
-    context = question.describe(request, pending, visible, list(form.fields) if form else []) | {
+    context = question.describe(request, pending, visible, editor.readable if editor and form else []) | {
         "may_answer": may_answer,
         "hindrance": "" if may_answer else _hindrance(request.user, pending),
         "form": form,

@@ -1,0 +1,162 @@
+"""Times the pages on a large database: `python -m tests.benchmarks.pages [sqlite|postgres]`.
+
+It holds 100,000 runs, 10,000 of them with an open question, and one run of 5,000 checkpoints. The engine makes the
+long run and one run of each other sort, whose rows are then copied under new ids. A time covers the whole request
+through Django's test client, with rendering and without a network. It exits with 1 if a median passes 300 ms.
+"""
+
+import os
+import sys
+import time
+from contextlib import ExitStack
+from datetime import timedelta
+from statistics import median
+from uuid import UUID
+
+import django
+
+from tests.support.cluster import django_env, migrate
+from tests.support.databases import postgres_database, sqlite_database
+from tests.support.postgres import PostgresServer
+
+RUNS, QUESTIONS, CHECKPOINTS, REPEATS, LIMIT_MS = 100_000, 10_000, 5_000, 9, 300
+BATCH = 1000
+
+
+def graphs():
+    from decimal import Decimal
+    from typing import Annotated, TypedDict
+
+    from agentflow import END, START, Graph, Review, append, register
+
+    class State(TypedDict, total=False):
+        amount: Decimal
+        turns: int
+        log: Annotated[list[str], append]
+
+    ask = Review("Pay ${amount}?", edit=["amount"], when=lambda amount: amount > 100, assign="managers",
+                 allow_starter=False, deadline=timedelta(days=30))  # fmt: skip
+    payment = Graph("payment", State, inputs=["amount"])
+    payment.add("check", lambda: {"log": ["checked"]})
+    payment.add("pay", lambda amount: {"log": ["paid"]}, approval=ask)
+    payment.edge(START, "check", "pay", END)
+
+    long = Graph("long", State, max_steps=2 * CHECKPOINTS)
+    long.add("turn", lambda turns=0: {"turns": turns + 1, "log": [f"Turn {turns} went well."]})
+    long.edge(START, "turn")
+    long.route("turn", lambda turns: END if turns == CHECKPOINTS else "turn", ["turn", END])
+    return register(payment), register(long)
+
+
+def multiply(run, count):
+    """Copies every row of a run."""
+    from agentflow.models import Checkpoint, PendingResponse, Run, Tag
+    from agentflow.models.assignee import Assignee
+    from agentflow.models.base import new_id
+    from agentflow.models.decision import Decision
+    from agentflow.models.event import Event
+
+    roots = {Run: "root", Checkpoint: "root", Event: "root", PendingResponse: "root", Tag: "run"}
+    roots |= {Assignee: "pending__root", Decision: "pending__root"}
+    rows = {model: list(model.objects.filter(**{root: run}).order_by("pk").values()) for model, root in roots.items()}
+    ids = [row["id"] for found in rows.values() for row in found if isinstance(row["id"], UUID)]
+    for done in range(0, count, BATCH):
+        copies = {model: [] for model in rows}
+        for number in range(done, min(count, done + BATCH)):
+            renamed = {pk: new_id() for pk in ids}
+            for model, found in rows.items():
+                for row in found:
+                    copy = {name: renamed.get(value, value) for name, value in row.items()}
+                    copy["id"] = renamed.get(row["id"])
+                    if "created_at" in copy:
+                        copy["created_at"] += timedelta(microseconds=number)
+                    if "thread" in copy:
+                        copy["thread"] = f"{run.thread}-{number}"
+                    copies[model].append(model(**copy))
+        for model, instances in copies.items():
+            model.objects.bulk_create(instances)
+
+
+def fill():
+    from django.db import connection, transaction
+
+    from agentflow import reviews, runs
+    from tests.support.factories import SuperuserFactory, UserFactory
+
+    payment, long = graphs()
+    manager, clerk = SuperuserFactory(groups=["managers"]), UserFactory()
+    UserFactory.create_batch(20, groups=["managers"])
+    small, decided, waiting = (
+        runs.invoke(payment, {"amount": amount}, thread=thread, by=clerk)
+        for thread, amount in (("small", 5), ("decided", 500), ("waiting", 500))
+    )
+    reviews.answer(decided.pending.get(), by=manager)
+    runs.advance(decided)
+    with transaction.atomic():
+        multiply(small, RUNS - 2 * QUESTIONS - 2)
+        multiply(decided, QUESTIONS - 1)
+        multiply(waiting, QUESTIONS - 1)
+    looped = runs.invoke(long, thread="long")
+    with connection.cursor() as cursor:
+        cursor.execute("ANALYZE")
+    return manager, waiting, looped
+
+
+def measure(manager, waiting, looped):
+    from django.db import connection
+    from django.test import Client
+    from django.test.utils import CaptureQueriesContext
+
+    middle = looped.checkpoints.order_by("pk")[CHECKPOINTS // 2]
+    inbox, admin = "/agentflow/inbox/", "/admin/agentflow/"
+    pages = {
+        "Admin index": "/admin/",
+        "Inbox": inbox,
+        "Inbox, last page": f"{inbox}?page={QUESTIONS // 25}",
+        "Inbox, search": f"{inbox}?q=pay&workflow=payment",
+        "Inbox, decided": f"{inbox}?tab=decided",
+        "Review": f"{inbox}{waiting.pending.get().pk}/",
+        "Run list": f"{admin}run/",
+        "Run list, filtered": f"{admin}run/?status__exact=waiting&graph=payment",
+        "Run list, search": f"{admin}run/?q=small-4242",
+        "Response list": f"{admin}pendingresponse/",
+        "Tag list": f"{admin}tag/",
+        "Overview": f"{admin}run/overview/",
+        "Overview of a graph": f"{admin}run/overview/?graph=payment",
+        "Waiting run": f"{admin}run/{waiting.pk}/change/",
+        "Long run": f"{admin}run/{looped.pk}/change/",
+        "Long run, rewound": f"{admin}run/{looped.pk}/change/?at={middle.pk}&before={middle.pk}",
+        "Long run, fork form": f"{admin}run/{looped.pk}/fork/{middle.pk}/",
+    }
+    client, medians = Client(SERVER_NAME="localhost"), []
+    client.force_login(manager)
+    print(f"| Page ({connection.vendor}) | Queries | Median, ms | Slowest, ms |\n|---|--:|--:|--:|")
+    for name, url in pages.items():
+        with CaptureQueriesContext(connection) as queries:
+            assert client.get(url).status_code == 200, url
+        count, times = len(queries), []
+        for _ in range(REPEATS):
+            began = time.perf_counter()
+            client.get(url)
+            times.append(1000 * (time.perf_counter() - began))
+        medians.append(median(times))
+        print(f"| {name} | {count} | {medians[-1]:.0f} | {max(times):.0f} |", flush=True)
+    print(f"\nLoad average at the end: {os.getloadavg()[0]:.1f}, on {os.cpu_count()} cores.")
+    connection.close()
+    return max(medians) < LIMIT_MS
+
+
+def main(vendor="sqlite"):
+    with ExitStack() as stack:
+        if vendor == "postgres":
+            url = stack.enter_context(postgres_database(stack.enter_context(PostgresServer()).url))
+        else:
+            url = stack.enter_context(sqlite_database())
+        migrate(url)
+        os.environ.update(django_env(url))
+        django.setup()
+        return 0 if measure(*fill()) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

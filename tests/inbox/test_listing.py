@@ -1,0 +1,112 @@
+from datetime import timedelta
+
+import pytest
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
+from django.utils import timezone
+
+from agentflow import reviews, runs
+from tests.inbox.flows import refunds
+from tests.inbox.reading import read
+from tests.support.factories import StaffFactory, SuperuserFactory, UserFactory
+
+INBOX = "/agentflow/inbox/"
+
+
+def question(graph, amount, **options):
+    return runs.invoke(graph, {"amount": amount}, **options).pending.get()
+
+
+def test_the_tabs_count_and_list_only_what_is_put_to_me(client, manager, colleague):
+    graph = refunds()
+    question(graph, 1)
+    reviews.answer(question(graph, 2), "reject", by=colleague)
+    runs.cancel(question(graph, 3).run)
+    question(refunds("theirs", assign="directors"), 4)
+    question(refunds("webhook", assign=False), 5)
+    runs.invoke(graph, {"amount": 6}, pause_before=["draft"])
+
+    waiting, decided = read(client, INBOX).text(), read(client, INBOX, tab="decided").text()
+
+    assert "Waiting for me 1 Decided 1" in waiting
+    assert (waiting.count("Refund $"), decided.count("Refund $")) == (1, 1)
+    assert "Refund $1?" in waiting
+    assert "Refund $2? Refund asked just now decided by carl Rejected" in decided
+
+
+def test_an_approval_that_needs_another_moves_to_my_decided_tab(client, manager):
+    reviews.answer(question(refunds(quorum=2), 1), by=manager)
+    text = read(client, INBOX, tab="decided").text()
+    assert "Waiting for me 0 Decided 1" in text
+    assert "1 of 2 approvals" in text
+
+
+def test_the_overdue_come_first_and_stand_out(client, manager):
+    question(refunds(), 1)
+    late = question(refunds("urgent", deadline=60), 2)
+    type(late).objects.filter(pk=late.pk).update(due_at=timezone.now() - timedelta(hours=3, seconds=5))
+    text = read(client, INBOX).text()
+    assert text.index("Refund $2?") < text.index("Overdue by 3 hours") < text.index("Refund $1?")
+
+
+@pytest.mark.parametrize(
+    ("query", "found"),
+    [({"q": " REFUND  $12 "}, [12]), ({"workflow": "other"}, [34]), ({"q": "%"}, []), ({"q": "\x00$34"}, [34])],
+)
+def test_search_and_the_workflow_filter_narrow_the_list(client, manager, query, found):
+    question(refunds(), 12)
+    question(refunds("other"), 34)
+    text = read(client, INBOX, **query).text()
+    assert [amount for amount in (12, 34) if f"Refund ${amount}?" in text] == found
+
+
+def test_a_full_page_takes_no_more_queries_than_one_row(client, manager):
+    graph = refunds(quorum=2)
+    question(graph, 0)
+    with CaptureQueriesContext(connection) as few:
+        read(client, INBOX)
+    expected = len(few)
+    for amount in range(1, 27):
+        question(graph, amount)
+    with CaptureQueriesContext(connection) as many:
+        first = read(client, INBOX).text()
+    assert len(many) == expected
+    assert first.count("Refund $") == 25
+    assert read(client, INBOX, page=99).text().count("Refund $") == 2
+
+
+def test_visible_runs_narrows_the_list_and_hides_the_review(client, manager, colleague, settings):
+    settings.AGENTFLOW = {"VISIBLE_RUNS": "tests.inbox.flows.own_runs"}
+    graph = refunds()
+    question(graph, 1, by=manager)
+    hidden = question(graph, 2, by=colleague)
+    assert "Waiting for me 1 " in read(client, INBOX).text()
+    assert client.get(f"{INBOX}{hidden.pk}/").status_code == 404
+    assert client.post(f"{INBOX}{hidden.pk}/", {"decision": "approve"}).status_code == 404
+
+
+def test_only_staff_get_past_the_admins_login(client, db):
+    assert client.get(INBOX).url == f"/admin/login/?next={INBOX}"
+    pending = question(refunds(), 1)
+    client.force_login(UserFactory(groups=["managers"]))
+    assert client.post(f"{INBOX}{pending.pk}/", {"decision": "approve"}).url.startswith("/admin/login/")
+    assert not pending.decisions.exists()
+
+
+def test_a_superuser_cannot_open_a_question_that_is_put_to_others(client, db):
+    client.force_login(SuperuserFactory())
+    assert client.get(f"{INBOX}{question(refunds(), 1).pk}/").status_code == 404
+
+
+def test_the_admins_index_links_to_the_inbox_with_the_count_for_staff_without_permissions(client, manager):
+    question(refunds(), 1)
+    page = read(client, "/admin/")
+    assert "Inbox (1 waiting)" in page.text()
+    assert INBOX in [link["href"] for link in page.all("a")]
+
+
+def test_the_hosts_own_admin_pages_make_no_query_of_ours(client, db):
+    client.force_login(StaffFactory(permissions=["auth.view_group", "view_run"]))
+    with CaptureQueriesContext(connection) as queries:
+        read(client, "/admin/auth/group/")
+    assert not [query for query in queries if "agentflow_" in query["sql"]]
