@@ -51,7 +51,7 @@ class View(APIView):
     http_method_names = ["get", "head", "post"]
     renderer_classes = (wire.Renderer,)
     parser_classes = (wire.Parser,)
-    content_negotiation_class = wire.Negotiation  # type: ignore[assignment]
+    content_negotiation_class = wire.Negotiation
     permission_classes = ()
     versioning_class = None
     schema = import_string("agentflow.api.schema.Schema")() if apps.is_installed("drf_spectacular") else None

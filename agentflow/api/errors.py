@@ -53,7 +53,7 @@ def _translated(error: Exception) -> Exception:
     match error:
         case exceptions.ValidationError(detail=detail):
             by_field = detail if isinstance(detail, dict) else {GENERAL: detail}
-            return invalid({name: list(_messages(part)) for name, part in by_field.items()})
+            return invalid({str(name): list(_messages(part)) for name, part in by_field.items()})
         case errors.InvalidAnswer():
             return invalid(error.fields)
         case errors.InvalidState() | errors.MissingInput():

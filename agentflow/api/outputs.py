@@ -153,11 +153,6 @@ class RunResult(RunDetail):
         return fields
 
 
-class Seconds(FloatField):
-    def to_representation(self, value: Any) -> float:
-        return float(value.total_seconds())
-
-
 class Checkpoint(Output):
     id = UUIDField()
     run = UUIDField(source="run_id")
@@ -168,7 +163,7 @@ class Checkpoint(Output):
     next = ListField(child=CharField())
     update = Object(source="_plain_update")  # type: ignore[assignment]
     created_at = Moment()
-    duration = Seconds(help_text="In seconds.")
+    duration = FloatField(source="seconds", help_text="In seconds.")
 
 
 class CheckpointDetail(Checkpoint):

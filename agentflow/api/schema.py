@@ -30,7 +30,8 @@ _pages: dict[type, Any] = {}
 class Schema(AutoSchema):
     @property
     def route(self) -> Any:
-        return self.view.route_for(self.method)
+        view: Any = self.view
+        return view.route_for(self.method)
 
     def get_operation_id(self) -> str:
         return f"agentflow_{self.route.name}"
@@ -38,7 +39,7 @@ class Schema(AutoSchema):
     def get_tags(self) -> list[str]:
         return ["agentflow"]
 
-    def get_description(self) -> str:
+    def get_description(self) -> str:  # type: ignore[override]  # spectacular changes DRF's signature
         wanted = " or ".join(f"`agentflow.{name}`" for name in self.route.permissions)
         return super().get_description() + (f"\n\nPermission: {wanted}." if wanted else "")
 
@@ -56,7 +57,7 @@ class Schema(AutoSchema):
     def get_request_serializer(self) -> Any:
         return None if self.route.body is inputs.Input else self.route.body
 
-    def get_response_serializers(self) -> dict[Any, Any]:
+    def get_response_serializers(self) -> Any:
         route = self.route
         shape = _page_of(route.returns) if route.many else route.returns
         found: dict[Any, Any] = {(status, wire.JSON): shape for status in route.statuses}

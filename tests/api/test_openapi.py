@@ -20,6 +20,7 @@ from tests.support.factories import PASSWORD, SuperuserFactory
 from tests.support.processes import ROOT
 
 EXAMPLES = int(environ.get("API_FUZZ_EXAMPLES", 12))
+"""For each operation."""
 CHECKS = [
     not_a_server_error,
     checks.status_code_conformance,
