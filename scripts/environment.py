@@ -21,10 +21,8 @@ def prepare(extras: str) -> None:
     if installed.exists():
         return
     print(f"Installing .[{extras}] into .venv, which takes a minute the first time...", flush=True)
-    for command in (
-        [sys.executable, "-m", "venv", str(VENV)],
-        [str(PYTHON), "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--editable", f".[{extras}]"],
-    ):
+    install = [str(PYTHON), "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-compile"]
+    for command in ([sys.executable, "-m", "venv", str(VENV)], [*install, "--editable", f".[{extras}]"]):
         if subprocess.run(command, check=False).returncode:
             sys.exit("The installation failed. The cause is above.")
     installed.touch()

@@ -60,8 +60,8 @@ def git_url(folder):
 
 def make_host(folder, requirement):
     python = folder / "venv/bin/python"
-    run(sys.executable, "-m", "venv", "venv", cwd=folder)
-    run(python, "-m", "pip", "install", "--no-compile", requirement, cwd=folder)
+    run(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=folder)
+    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", requirement, cwd=folder)
     run(python, "-m", "django", "startproject", "host", ".", cwd=folder)
     shutil.copytree(Path(__file__).parent / "shop", folder / "shop")
     for name, addition in (("settings.py", SETTINGS), ("urls.py", URLS)):
