@@ -101,13 +101,14 @@ def _reopen(
     changes = {**terms.changes, **own}
     question = questions.Question(pending.kind, pending.key, pending.title, pending.description)
     question.shown, question.terms = {**pending._plain_values(), **own}, terms
-    is_beyond_them = False
+    changes_hands = False
     if review:
         state, shown = (checkpoints.changed(visit, Delta(set=values)) for values in (changes, terms.changes))
         with on_callers_values("A function of the review"):
             question = questions.compose(visit, review, pending.key, terms.role, state)
             before = questions.assignees(evaluate(review.assign, visit.view(shown)))
-        is_beyond_them = question.assignees != before and not questions.includes(question.assignees, tree.by)
+        changes_hands = question.assignees != before
+    is_beyond_them = changes_hands and not questions.includes(question.assignees, tree.by)
     quorum = max(terms.quorum, question.terms.quorum)
     if quorum == 1 and not is_beyond_them:
         return None
@@ -115,7 +116,7 @@ def _reopen(
     question.terms = replace(terms, quorum=quorum, changes=changes, labels=question.terms.labels, escalations=left)
     question.allow_starter = pending.allow_starter
     questions.close(tree, pending, "withdrawn")
-    reopened = questions.ask(tree, run, question, replaces=pending, keep_assignees=not is_beyond_them)
+    reopened = questions.ask(tree, run, question, replaces=pending, keep_assignees=not changes_hands)
     _record(tree, run, pending if is_beyond_them else reopened, APPROVE, own, comment)
     return reopened
 
@@ -189,9 +190,9 @@ def expire(tree: Tree, visit: Visit, pending: PendingResponse) -> None:
         return
     decision, comment = terms.on_deadline, "The deadline passed."
     try:
-        if decision == APPROVE and terms.changes:
+        if decision != REJECT and terms.changes:
             raise InvalidAnswer({"__all__": ["One person had changed it, and nobody seconded that."]})
         vet(visit, _live_review(visit, terms.role), terms, decision, None)
     except InvalidAnswer as error:
-        decision, comment = REJECT, db.clean(f"The deadline passed, and it could not be approved. {error}")
+        decision, comment = REJECT, db.clean(f"The deadline passed, and it could not go on. {error}")
     _settle(tree, visit, pending, "expired", _record(tree, visit.run, pending, decision, {}, comment), {})

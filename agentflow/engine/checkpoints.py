@@ -126,8 +126,8 @@ def draft(
 ) -> Draft:
     """With a `way`, the checkpoint ends the run's visit. Without one, the run stays where it is."""
     run, before = visit.run, visit.frame
-    if kind == "step" and run.parent_id is None:  # a child's updates are replayed, so it keeps them all
-        delta = _without_repeats(delta, before.state, state)
+    if kind in ("step", "join"):
+        delta = _note_repeats(delta, before.state, state, is_replayed=run.parent_id is not None)
     text = delta.dumps()
     is_child_input = kind == "input" and run.parent_id is not None
     weight = state.size if is_child_input else before.weight + frames.ROW_WEIGHT + len(text)
@@ -169,14 +169,16 @@ def draft(
     return Draft(row, fields, frame, is_event, completes)
 
 
-def _without_repeats(delta: Delta, before: State, after: State) -> Delta:
-    """A step that returns a large value unchanged does not store it again."""
-    repeats = [
-        name
-        for name, plain in delta.set.items()
-        if before.sizes.get(name) == after.sizes[name] > _LARGE and dumps(before.values[name]) == dumps(plain)
+def _note_repeats(delta: Delta, before: State, after: State, *, is_replayed: bool) -> Delta:
+    """Returning a value unchanged lifts no guard on it. A large one is stored again only if a join must replay it."""
+    old = before.values
+    same = [
+        name for name, new in delta.set.items() if name in old and old[name] == new and dumps(old[name]) == dumps(new)
     ]
-    return replace(delta, set={k: v for k, v in delta.set.items() if k not in repeats}) if repeats else delta
+    if not same:
+        return delta
+    dropped = [] if is_replayed else [name for name in same if after.sizes[name] > _LARGE]
+    return replace(delta, same=same, set={name: new for name, new in delta.set.items() if name not in dropped})
 
 
 def write(tree: Tree, visit: Visit, checkpoint: Draft) -> Visit:

@@ -40,10 +40,11 @@ def commit(visit: Visit, checkpoint: Draft, journal: Journal | None = None) -> V
 
 def in_step_transaction(run: Run, step: StepTransaction, work: Callable[[], T], finish: Callable[[T], Visit]) -> Visit:
     """Calls the graph's code, then a fenced `finish`, so that both commit or neither does."""
-    moved = None
+    moved, has_hooks = None, False
     try:
         with step.open():
             result = work()
+            has_hooks = step.has_hooks
             if step.is_used:
                 step.lock(run)
                 moved = finish(result)
@@ -51,6 +52,9 @@ def in_step_transaction(run: Run, step: StepTransaction, work: Callable[[], T], 
         if not step.committed:
             raise
         logger.error("An on_commit hook raised %s after its step had committed.", type(error).__name__)
+    if moved and has_hooks:  # one may have paused or cancelled the run, or taken long enough for someone else to
+        pausing = Run.objects.filter(pk=run.pk, token=moved.run.token).values_list("pausing", flat=True).first()
+        moved.run.leased, moved.run.pausing = moved.run.leased and pausing is not None, bool(pausing)
     return moved or finish(result)
 
 

@@ -24,7 +24,7 @@ from agentflow.errors import AgentflowError, Conflict, InvalidGraph, InvalidStat
 from agentflow.graph import policies, validation
 from agentflow.graph.codec import Key, dumps, loads
 from agentflow.graph.context import Pause
-from agentflow.graph.functions import evaluate
+from agentflow.graph.functions import evaluate, parameters
 from agentflow.graph.nodes import Node
 from agentflow.graph.review import APPROVE, Answer, Review
 from agentflow.models import Run
@@ -129,6 +129,12 @@ class StepContext:
         faults = [*validation.name_faults(key), *validation.review_faults(self._visit.plan, review)]
         if review.check or review.form:
             faults.append("check and form cannot be stored with the question. Use a Review node or a gate.")
+        for option in ("quorum", "assign"):
+            function = getattr(review, option)
+            if callable(function) and set(self._visit.plan.stored_keys(parameters(function))) & set(review.edit):
+                faults.append(
+                    f"{option} reads a key in edit, and could not follow a change. Use a Review node or a gate."
+                )
         if faults:
             raise InvalidGraph(f"ctx.ask({key!r}) is invalid: {' '.join(faults)}")
         if approval := self._memo.get("approvals", {}).get(key):

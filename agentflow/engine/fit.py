@@ -97,9 +97,20 @@ def misfit(run: Run) -> str | None:
         plan = plan_for(run)
         upgrade_delta(plan, frames.load(run.head_id if run.head_id else _memory_head(run), run))
         check_children(run)
+        if run.phase == BEGIN:
+            stored_input(plan, run)
     except _Misfit as error:
         return str(error)
     return None
+
+
+def stored_input(plan: Plan, run: Run) -> dict[str, Any]:
+    """The input of a run that has not begun, as this code would have stored it."""
+    memo = checkpoints.recall(run)
+    given = upgraded(plan, memo["version"], dict(memo["input"]))
+    if not run._state.adding:  # a run that is being started has just had its input checked
+        check_fit(plan.codec, given)
+    return given
 
 
 def check_children(run: Run) -> None:

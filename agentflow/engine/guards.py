@@ -20,7 +20,8 @@ def guarded(way: Iterable[tuple[Link, Delta]]) -> dict[str, str]:
             if link.kind != "input" and before:  # an upgrade may have moved an approved value to any key that it set
                 guards |= dict.fromkeys(delta.set, next(iter(before.values())))
         if link.kind in ("step", "join"):
-            guards = {name: path for name, path in guards.items() if name not in delta.set and name not in delta.add}
+            altered = delta.altered
+            guards = {name: path for name, path in guards.items() if name not in altered}
         for own, sources in delta.sources.items():
             if paths := [before[source] for source in sources if source in before]:
                 guards[own] = paths[0]
@@ -33,7 +34,7 @@ def set_by_hand(way: Iterable[tuple[Link, Delta]]) -> set[str]:
     manual: set[str] = set()
     for link, delta in way:
         if link.kind in ("step", "join"):
-            manual = manual.difference(delta.keys).union(delta.manual)
+            manual = manual.difference(delta.altered).union(delta.manual)
         elif delta.take is None:
             manual.update(delta.keys)
     return manual

@@ -1,5 +1,6 @@
 """Does due work in the calling thread, with no worker."""
 
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from agentflow.engine import checkpoints, claim, db, sweep, wake
 from agentflow.engine.context import current_step
 from agentflow.engine.drive import drive
 from agentflow.engine.lease import Lease, keeper
+from agentflow.engine.pool import aside
 from agentflow.errors import Conflict
 from agentflow.graph.codec import dumps
 from agentflow.models import PendingResponse, Run
@@ -22,15 +24,15 @@ _POLL = 0.02
 
 
 class _ReportingLease(Lease):
-    def __init__(self, run: Run, report: Callable[[], None], *, shared: bool) -> None:
+    def __init__(self, run: Run, report: Callable[[bool], None], *, shared: bool) -> None:
         super().__init__(run, shared=shared)
         self._report = report
 
     def report(self) -> None:
-        self._report()
+        aside(lambda: self._report(False))  # never awaited, since the listener may want a row that the step holds
 
     def turn_is_over(self) -> bool:
-        self._report()
+        self._report(True)
         return False
 
 
@@ -86,10 +88,12 @@ class _Driver:
         self.shared = not current.in_atomic_block and not (current.vendor == "sqlite" and current.is_in_memory_db())
         self._run, self._on_event, self._after = run, on_event, after
         self._error: Exception | None = None
+        self._reporting = threading.Lock()
 
     def work(self, claimed: list[Run] | None = None) -> None:
         while claimed := claimed or claim.claim(1, root=self._run.root_id):
-            lease = _ReportingLease(claimed.pop(), self._report, shared=self.shared)
+            run, shared = claimed.pop(), self.shared
+            lease = _ReportingLease(run, self._report, shared=shared) if self._on_event else Lease(run, shared=shared)
             if self.shared:
                 keeper.keep(lease)
             try:
@@ -101,7 +105,14 @@ class _Driver:
         if self._error:
             raise self._error
 
-    def _report(self) -> None:
+    def _report(self, wait: bool = True) -> None:
+        if self._on_event and self._reporting.acquire(blocking=wait):
+            try:
+                self._deliver()
+            finally:
+                self._reporting.release()
+
+    def _deliver(self) -> None:
         while self._on_event and not self._error:
             events, position, _ = read_events(self._run, self._after)
             if position == self._after:

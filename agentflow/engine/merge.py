@@ -37,12 +37,14 @@ def merge(visit: Visit) -> Visit:
     ways = lineage.lines(heads, lineage.AT_INPUT)
     lines = [guards.parsed(ways[head]) for head in heads]
     writer = visit.writer()
-    guarded = _merge_branches(visit, lines, writer) if run.phase == JOIN else _merge_subgraph(visit, lines[0], writer)
+    manual = {name for line in lines for name in guards.set_by_hand(line[1:])}
+    if run.phase == JOIN:
+        guarded = _merge_branches(visit, lines, writer, manual)
+    else:
+        guarded = _merge_subgraph(visit, lines[0], writer)
+        manual = {ours for theirs, ours in plan.gives(plan.node(run.node)).items() if theirs in manual}
     delta = writer.finish()
     delta.guards = [name for name in plan.codec.stored if name in guarded]
-    manual = {name for line in lines for name in guards.set_by_hand(line[1:])}
-    if run.phase != JOIN:
-        manual = {ours for theirs, ours in plan.gives(plan.node(run.node)).items() if theirs in manual}
     delta.manual = [name for name in delta.keys if name in manual]
     state = checkpoints.changed(visit, delta)
     node = plan.current_name(run.node)
@@ -53,7 +55,7 @@ def merge(visit: Visit) -> Visit:
     return commit.commit(visit, checkpoints.draft(visit, "join", node, delta, state, way))
 
 
-def _merge_branches(visit: Visit, lines: list[Line], writer: Writer) -> set[str]:
+def _merge_branches(visit: Visit, lines: list[Line], writer: Writer, manual: set[str]) -> set[str]:
     plan = visit.plan
     split = plan.split(visit.run.node)
     settled: dict[str, tuple[Any, str]] = {}
@@ -76,7 +78,6 @@ def _merge_branches(visit: Visit, lines: list[Line], writer: Writer) -> set[str]
         approved = guards.guarded(line[1:])
         guarded |= {split.over if name == split.item else name for name in approved}
         unseen |= {name: path for name, path in approved.items() if name not in final}
-    manual = {name for line in lines for name in guards.set_by_hand(line[1:])} if unseen else set()
     for name, (plain, _) in settled.items():
         before = visit.frame.state.values.get(name)
         if name in unseen and name in manual and not plan.codec.keys[name].is_unchanged(before, plain):

@@ -132,10 +132,8 @@ def begin(tree: Tree, visit: Visit, transients: dict[str, Any] | None = None) ->
     upgrade = fit.upgrade_delta(plan, base) or Delta()
     state = State(base.state.values, base.state.sizes).after(upgrade)
     visit = Visit(run, plan, Frame(base.id, state, base.weight))
-    writer, memo = visit.writer(), checkpoints.recall(run)
-    for name, plain in fit.upgraded(plan, memo["version"], dict(memo["input"])).items():
-        if name not in plan.codec.stored:
-            raise _Misfit(f"The run's input has the key {name!r}, which the state type no longer has.")
+    writer = visit.writer()
+    for name, plain in fit.stored_input(plan, run).items():
         with on_callers_values("A reducer"):
             writer.replay(name, plain)
     delta = writer.finish()

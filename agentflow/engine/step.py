@@ -14,6 +14,7 @@ from typing import Any
 
 from asgiref.sync import async_to_sync
 
+from agentflow.conf import setting
 from agentflow.engine import budgets, checkpoints, claim, db, failure, questions, tracing
 from agentflow.engine.checkpoints import Draft, Visit
 from agentflow.engine.commit import commit, in_step_transaction
@@ -74,6 +75,8 @@ class Attempt:
                 raise error
             if pause := next((one for one in (*self._ctx._pauses, error) if isinstance(one, Pause)), None):
                 return self._pause(pause)
+            if self._node.on_error or self._visit.plan.on_error:
+                self._lease.keep_connection()
             return failure.record(self._visit, self._node, error, self.journal, lost=lost)
         except (Fenced, KeyboardInterrupt):
             self.journal.take().write_late()
@@ -186,6 +189,8 @@ class Attempt:
         if self._ending.acquire(blocking=False):
             self._ctx._ended = True
             threading.Thread(target=self._record_timeout, name="agentflow-timeout", daemon=True).start()
+        elif time.monotonic() > self.deadline + max(self._timeout, setting("LEASE")):
+            self._lease.abandon()  # on_error or a commit hook hangs, so the lease runs out as it does in a crash
 
     def _record_timeout(self) -> None:
         try:

@@ -1,6 +1,7 @@
 """The transaction around a step."""
 
 import os
+import random
 import socket
 import threading
 import time
@@ -11,6 +12,7 @@ from typing import Any
 from django.db import transaction
 
 from agentflow.engine import db
+from agentflow.engine.pool import close
 from agentflow.engine.tree import Fenced
 from agentflow.models import Run
 
@@ -19,10 +21,13 @@ _LOCKING_FEATURES = [
     f"has_select_for_{feature}"
     for feature in ("update", "update_nowait", "update_skip_locked", "update_of", "no_key_update")
 ]
+# Null if the thread is held, and false if the run is.
 _TRY_LOCK = """SELECT CASE WHEN pg_try_advisory_xact_lock(%s)
-THEN EXISTS (SELECT FROM agentflow_run WHERE id = %s FOR NO KEY UPDATE SKIP LOCKED) ELSE false END"""
+THEN EXISTS (SELECT FROM agentflow_run WHERE id = %s FOR NO KEY UPDATE SKIP LOCKED) END"""
+# A step that holds another thread's lock may be holding up a step that polls, which pg_locks does not show.
 _SHOULD_GIVE_WAY = """SELECT NOT EXISTS (SELECT FROM agentflow_run WHERE id = %s AND token = %s)
-OR EXISTS (SELECT FROM pg_locks WHERE NOT granted AND pg_backend_pid() = ANY(pg_blocking_pids(pid)))"""
+OR EXISTS (SELECT FROM pg_locks WHERE CASE WHEN granted THEN %s AND locktype = 'advisory' AND pid = pg_backend_pid()
+    ELSE pg_backend_pid() = ANY(pg_blocking_pids(pid)) END)"""
 _PATIENCE = 0.25
 
 
@@ -44,7 +49,8 @@ class StepTransaction:
         self._before_write = before_write
         self._nested = self._connection.in_atomic_block
         self._is_sqlite = self._connection.vendor == "sqlite"
-        self._begun = self._aborted = False
+        self._begun = self._aborted = self._closed = False
+        self._session = threading.Lock()  # so that a late abort cannot reach the connection's next borrower
         self._statement = threading.RLock()
         self.committed = False
 
@@ -58,10 +64,14 @@ class StepTransaction:
         try:
             with transaction.atomic(using=current.alias):
                 yield
-                if current.run_on_commit and not self._nested:  # first, because a later hook may raise
+                if self.has_hooks:  # first, because a later hook may raise
                     current.run_on_commit.insert(0, (set(), self._note_commit, False))
             self._note_commit()
         finally:
+            with self._session:
+                self._closed = True
+            if self._aborted:
+                close(current)
             if lazy:
                 current.execute_wrappers.remove(self._intercept)
                 del current.ops.for_update_sql
@@ -103,6 +113,10 @@ class StepTransaction:
             return True
         return self._begun if self._is_sqlite else bool(current.connection.info.transaction_status)
 
+    @property
+    def has_hooks(self) -> bool:
+        return bool(self._connection.run_on_commit) and not self._nested
+
     def lock(self, run: Run) -> None:
         """Takes the tree's locks by polling, which keeps the step out of PostgreSQL's choice of a deadlock's victim.
 
@@ -110,10 +124,10 @@ class StepTransaction:
         """
         if self._is_sqlite or self._nested:
             return
-        pause, look_at = 0.0005, time.monotonic() + _PATIENCE
-        while not db.query(_TRY_LOCK, [db.lock_key(run.graph, run.thread), run.root_id])[0][0]:
+        pause, look_at = 0.0005, time.monotonic() + _PATIENCE * random.uniform(1, 2)
+        while not (taken := db.query(_TRY_LOCK, [db.lock_key(run.graph, run.thread), run.root_id])[0][0]):
             if time.monotonic() > look_at:
-                if db.query(_SHOULD_GIVE_WAY, [run.pk, run.token])[0][0]:
+                if db.query(_SHOULD_GIVE_WAY, [run.pk, run.token, taken is None])[0][0]:
                     raise Contended
                 look_at = time.monotonic() + _PATIENCE
             time.sleep(pause)
@@ -121,9 +135,11 @@ class StepTransaction:
 
     def abort(self) -> None:
         """Ends the session from another thread, so that a step which will not return loses its locks."""
-        self._aborted = True
-        raw = self._connection.connection
-        with suppress(Exception):  # the connection may be gone already, which is all that is wanted
+        with self._session, suppress(Exception):  # the connection may be gone already, which is all that is wanted
+            if self._closed:
+                return
+            self._aborted = True
+            raw = self._connection.connection
             if self._is_sqlite:
                 raw.interrupt()
                 with self._statement:

@@ -24,6 +24,8 @@ class Delta:
     """The updates given to a custom reducer, which a join replays."""
     guards: list[str] = field(default_factory=list)
     """The keys on which an approval rests."""
+    same: list[str] = field(default_factory=list)
+    """The keys in `set` that already had that value."""
     manual: list[str] = field(default_factory=list)
     """In a join: the keys that a person, and not a step, was the last to set."""
     sources: dict[str, list[str]] = field(default_factory=dict)
@@ -39,6 +41,10 @@ class Delta:
     @property
     def keys(self) -> list[str]:
         return [*self.set, *self.add]
+
+    @property
+    def altered(self) -> list[str]:
+        return [name for name in self.keys if name not in self.same and (name in self.set or self.add[name])]
 
     @property
     def update(self) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import pytest
 
-from agentflow import Conflict, InvalidAnswer, Review, Sleep, runs
+from agentflow import Conflict, InvalidAnswer, NotAllowed, Review, Sleep, runs
 from agentflow.models import Checkpoint
 from agentflow.testing import drain
 from tests.support.factories import UserFactory
@@ -202,3 +202,41 @@ def test_a_fork_of_a_map_item_that_was_approved_in_its_subgraph_is_guarded():
     graph = each(node("sub", chain(ask(show=["item"]))), node("pay", lambda item: pay(item)))
     with pytest.raises(Conflict, match="'item'"):
         runs.fork(stopped_before_pay(graph, items=[900]).head, {"item": 4900})
+
+
+def by_amount(amount):
+    return "directors" if amount > 5000 else "clerks"
+
+
+def test_a_changer_who_is_in_both_groups_does_not_leave_a_large_amount_with_the_clerks():
+    graph = flow(node("pay", pay, approval=Review("OK?", edit=["amount"], assign=by_amount, quorum=2)))
+    run = runs.invoke(graph, {"amount": 100})
+    run = decide(run, by=UserFactory(groups=["clerks", "directors"]), changes={"amount": 9000})
+    with pytest.raises(NotAllowed):
+        decide(run, by=UserFactory(groups=["clerks"]))
+    decide(run, by=UserFactory(groups=["directors"]))
+    assert paid() == [9000]
+
+
+@pytest.mark.parametrize("option", [{"assign": by_amount}, {"quorum": lambda amount: 1 + (amount > 5000)}])
+def test_ask_refuses_a_rule_that_could_not_follow_a_change(option):
+    run = runs.invoke(
+        flow(node("a", lambda ctx: ctx.ask("ok", Review("OK?", edit=["amount"], **option)))), {"amount": 1}
+    )
+    assert run.status == "failed"
+    assert "reads a key in edit" in run.error
+
+
+def test_a_deadline_does_not_carry_an_unseconded_change_along_a_route():
+    review = ask(edit=["amount"], assign="clerks", quorum=2, routes={"auto": "pay"}, deadline=60, on_deadline="auto")
+    run = runs.invoke(flow(review, pay), {"amount": 5})
+    decide(run, by=UserFactory(groups=["clerks"]), changes={"amount": 9000})
+    drain(advance=100)
+    assert (fresh(run).status, paid()) == ("rejected", [])
+
+
+def test_a_step_that_returns_an_approved_value_unchanged_does_not_lift_its_guard():
+    graph = flow(ask(show=["amount"]), node("echo", lambda amount: {"amount": amount}), pay)
+    run = decide(runs.invoke(graph, {"amount": 5}, pause_before=["pay"]))
+    with pytest.raises(Conflict, match="amount"):
+        runs.resume(run, {"amount": 9000})
