@@ -69,7 +69,7 @@ class ReadOnlyAdmin(_ModelAdmin):
     list_per_page = 50
     show_facets = admin.ShowFacets.NEVER
     show_full_result_count = False
-    viewers = ("view_run",)
+    viewers: tuple[str, ...] = ("view_run",)
 
     def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return any(access.may(request.user, codename) for codename in self.viewers)

@@ -27,7 +27,7 @@ def register(site: AdminSite) -> None:
         is_ours = next(iter((*label, *named.values())), None) in (None, "agentflow")
         return _with_our_pages(request, site, found) if is_ours else found
 
-    site.get_app_list = get_app_list  # type: ignore[method-assign, assignment]
+    site.get_app_list = get_app_list  # type: ignore[method-assign]
 
 
 def _with_our_pages(request: HttpRequest, site: AdminSite, found: list[Any]) -> list[Any]:

@@ -54,7 +54,7 @@ def arrange(sizes: Mapping[str, Size], labels: Mapping[Ends, Size], margins: Map
 
     `labels` has each arrow, with the size of its label. `margins` keeps room on the right of some boxes.
     """
-    loops = set(_loops(list(sizes), list(labels)))
+    loops = set(find_loops(list(sizes), list(labels)))
     downward = {ends: (ends[1], ends[0]) if ends in loops else ends for ends in labels}
     ranks = _ranks(list(sizes), list(downward.values()))
     boxes = {name: Box(*size, row=2 * ranks[name], margin=margins.get(name, 0)) for name, size in sizes.items()}
@@ -75,7 +75,7 @@ def arrange(sizes: Mapping[str, Size], labels: Mapping[Ends, Size], margins: Map
     return Layout(width, bands[-1][1], boxes, arrows)
 
 
-def _loops(names: Sequence[str], arrows: Sequence[Ends]) -> Iterator[Ends]:
+def find_loops(names: Sequence[str], arrows: Sequence[Ends]) -> Iterator[Ends]:
     """The arrows that lead back to an ancestor in a depth-first walk."""
     targets = defaultdict(list)
     for source, target in arrows:
@@ -195,8 +195,8 @@ def _arrow(chain: list[Box], rows: list[list[Box]], bands: list[tuple[float, flo
     points += [(place.x, y) for place in stops for y in bands[place.row]]
     points += [(arrives, bands[bottom.row][0]), (arrives, bottom.y - bottom.height / 2)]
     if is_loop:
-        points[:2] = _from_side(top, stops[0].x, top.y - 4, rows) or points[:2]
-        points[-2:] = _from_side(bottom, stops[-1].x, bottom.y + 4, rows)[::-1] or points[-2:]
+        points[:2] = _from_side(top, stops[0].x, top.y - top.height // 8, rows) or points[:2]
+        points[-2:] = _from_side(bottom, stops[-1].x, bottom.y + bottom.height // 8, rows)[::-1] or points[-2:]
     points = list(dict.fromkeys(points))
     return Arrow(points[::-1] if is_loop else points, (label.x, label.y))
 

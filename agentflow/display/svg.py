@@ -3,6 +3,7 @@
 Colours are presentation attributes: they serve a file on its own, pass a strict CSP, and yield to the pages' CSS.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -16,10 +17,10 @@ from django.utils.text import Truncator
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
-from agentflow.display.layout import Arrow, Box, Ends, Point, arrange
+from agentflow.display.layout import Arrow, Box, Ends, Point, arrange, find_loops
 
 _MARGIN, _PADDING, _HEADER, _HEIGHT, _ICON, _SELF_LOOP = 14, 16, 30, 34, 20, 26
-_CORNER, _COLUMN = 10, 640
+_CORNER, _JUNCTION, _COLUMN = 10, 10, 640
 _INK, _LINE, _PAPER = "#24292f", "#8c959f", "#ffffff"
 _PERSON = "M0 -1a2.8 2.8 0 1 0 0 -5.6a2.8 2.8 0 0 0 0 5.6M-5 6a5 4.5 0 0 1 10 0z"
 _CLOCK = "M-6 0a6 6 0 1 0 12 0a6 6 0 0 0 -12 0M0 -3.5V0l2.5 1.5"
@@ -41,6 +42,13 @@ class Marks:
 
     def is_current(self, subgraph: str) -> bool:
         return any(path.startswith(f"{subgraph}/") for path in (*self.active, self.chosen))
+
+
+@dataclass
+class _Edge:
+    label: str
+    is_choice: bool
+    is_taken: bool
 
 
 @dataclass
@@ -75,12 +83,11 @@ def _graph(structure: Mapping[str, Any], scope: str, marks: Marks | None, is_ope
         for name, inner in structure["subgraphs"].items()
         if is_open(scope + name)
     }
-    edges: dict[Ends, list[Mapping[str, Any]]] = {}
-    for edge in structure["edges"]:
-        if edge["source"] in nodes and edge["target"] in nodes:
-            edges.setdefault((edge["source"], edge["target"]), []).append(edge)
-    labels = {ends: _short(", ".join(one["label"] for one in same if one["label"])) for ends, same in edges.items()}
-    sizes = {name: _size(node, opened.get(name)) for name, node in nodes.items()}
+    edges = _edges(structure, scope, marks)
+    junctions = _bundle_loops(list(nodes), edges)
+    *sized, end = ((name, _size(node, opened.get(name))) for name, node in nodes.items())
+    sizes = dict([*sized, *((name, (_JUNCTION, _JUNCTION)) for name in junctions), end])
+    labels = {ends: _short(edge.label) for ends, edge in edges.items()}
     beside = {name: _SELF_LOOP + _width(labels[name, name], 11) + 6 for name in nodes if (name, name) in edges}
     layout = arrange(
         sizes,
@@ -88,18 +95,52 @@ def _graph(structure: Mapping[str, Any], scope: str, marks: Marks | None, is_ope
         beside,
     )
     lines = []
-    for (source, target), same in edges.items():
-        is_taken = marks is not None and (scope + source, scope + target) in marks.taken
+    for (source, target), edge in edges.items():
         text = labels[source, target]
         if source == target:
             shape = _self_loop(layout.boxes[source], text)
         else:
             shape = _arrow(layout.arrows[source, target], text)
-        dashes = ' stroke-dasharray="4 3"' if same[0]["data"]["kind"] in ("route", "decision") else ""
-        classes = "af-edge af-taken" if is_taken else "af-edge"
-        lines.append((is_taken, f'<g class="{classes}" stroke-width="1.3"{dashes}>{shape}</g>'))
+        dashes = ' stroke-dasharray="4 3"' if edge.is_choice else ""
+        classes = "af-edge af-taken" if edge.is_taken else "af-edge"
+        if source in junctions:
+            at = layout.boxes[source]
+            shape += f'<circle class="af-head" cx="{at.x:.1f}" cy="{at.y:.1f}" r="{_JUNCTION / 2}" fill="{_LINE}"/>'
+        lines.append((edge.is_taken, f'<g class="{classes}" stroke-width="1.3"{dashes}>{shape}</g>'))
     boxes = (_node(node, scope + name, layout.boxes[name], opened.get(name), marks) for name, node in nodes.items())
     return _Drawing(layout.width, layout.height, "".join([*(line for _taken, line in sorted(lines)), *boxes]))
+
+
+def _edges(structure: Mapping[str, Any], scope: str, marks: Marks | None) -> dict[Ends, _Edge]:
+    """One for each pair of nodes."""
+    names = {node["id"] for node in structure["nodes"]}
+    edges: dict[Ends, _Edge] = {}
+    for given in structure["edges"]:
+        source, target = ends = given["source"], given["target"]
+        if names.issuperset(ends):
+            is_taken = marks is not None and (scope + source, scope + target) in marks.taken
+            if ends not in edges:
+                edges[ends] = _Edge(given["label"], given["data"]["kind"] in ("route", "decision"), is_taken)
+            else:  # beside a way that has no label, any label would read as the only way
+                labels = edges[ends].label, given["label"]
+                edges[ends].label = ", ".join(labels) if all(labels) else ""
+    return edges
+
+
+def _bundle_loops(names: list[str], edges: dict[Ends, _Edge]) -> list[str]:
+    """Leads loops that return to one node, as an agent's tools do, through a junction. Returns the junctions."""
+    sources = defaultdict(list)
+    for source, target in find_loops(names, list(edges)):
+        if source != target and not edges[source, target].label:
+            sources[target].append(source)
+    junctions = []
+    for target, returning in sources.items():
+        if len(returning) > 1:
+            junctions.append(junction := f"{target}/")  # no node's name has a slash
+            for source in returning:
+                edges[source, junction] = edges.pop((source, target))
+            edges[junction, target] = _Edge("", False, any(edges[source, junction].is_taken for source in returning))
+    return junctions
 
 
 def _icon(node: Mapping[str, Any]) -> str:

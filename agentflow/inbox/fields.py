@@ -112,8 +112,9 @@ class ValueField(forms.Field):
         by_text = dict(zip(labels, options, strict=True))
         choice = forms.ChoiceField(choices=list(labels.items()))
         self._read = lambda text: by_text[choice.clean(text)]
+        self._blank = by_text.get("", ABSENT)
         text = next((text for text, option in by_text.items() if option == value), "")
-        blank = [("", "—")] if self.is_nullable or not text else []
+        blank = [("", "—")] if (self.is_nullable or not text) and "" not in labels else []
         return forms.Select(choices=[*blank, *labels.items()]), text
 
     def _reference(self, request: HttpRequest, label: str, text: str) -> forms.Widget:
@@ -198,5 +199,5 @@ def _lines(text: str) -> list[str]:
 
 
 def _area(text: str, attrs: dict[str, str] | None = None) -> forms.Textarea:
-    rows = sum(1 + len(line) // 60 for line in text.split("\n"))
+    rows = sum(1 + len(line) // 72 for line in text.split("\n"))
     return forms.Textarea({"rows": min(max(rows + 1, 3), 22), **(attrs or {})})

@@ -41,15 +41,18 @@ def query(request: HttpRequest) -> str:
     return f"?{urlencode(chosen)}" if (chosen := filters(request)) else ""
 
 
-def narrowed(found: Responses, chosen: dict[str, str]) -> Responses:
+def _matching(chosen: dict[str, str]) -> Q:
+    wanted = Q(run__graph=chosen["workflow"]) if "workflow" in chosen else Q()
     for word in chosen.get("q", "").split()[:10]:
-        found = found.filter(Q(title__icontains=word) | Q(description__icontains=word))
-    return found.filter(run__graph=chosen["workflow"]) if "workflow" in chosen else found
+        wanted &= Q(title__icontains=word) | Q(description__icontains=word)
+    return wanted
 
 
 def next_after(request: HttpRequest, pending: PendingResponse) -> Any:
     """The id of the question that follows this one in the user's list, going round at its end."""
-    others = narrowed(waiting(request.user), filters(request)).exclude(pk=pending.pk).values_list("pk", flat=True)
+    others = (
+        waiting(request.user).filter(_matching(filters(request))).exclude(pk=pending.pk).values_list("pk", flat=True)
+    )
     if pending.due_at:
         later = Q(due_at=None) | Q(due_at__gt=pending.due_at) | Q(due_at=pending.due_at, pk__gt=pending.pk)
     else:
@@ -62,16 +65,21 @@ def next_after(request: HttpRequest, pending: PendingResponse) -> Any:
 def inbox(request: HttpRequest) -> HttpResponse:
     tab = "decided" if request.GET.get("tab") == "decided" else "waiting"
     lists, chosen = {"waiting": waiting(request.user), "decided": _decided(request.user)}, filters(request)
-    by_workflow = dict(lists[tab].order_by().values_list("run__graph").annotate(Count("pk")))
-    counts = {name: sum(by_workflow.values()) if name == tab else found.count() for name, found in lists.items()}
-    found = narrowed(lists[tab], chosen).defer("shown").annotate(workflow=F("run__graph"))
-    page = Paginator(found, PAGE_SIZE).get_page(request.GET.get("page"))
-    made = Decision.objects.filter(pending__in=[pending.pk for pending in page]).values_list("pending", "username")
+    # Each pass over a long list is slow, so one gives the tab's count, its workflows and the number that match.
+    grouped = lists[tab].order_by().values_list("run__graph")
+    tallies = list(grouped.annotate(Count("pk"), matches=Count("pk", filter=_matching(chosen) or None)))
+    total = sum(count for _graph, count, _matches in tallies)
+    counts = {name: total if name == tab else found.count() for name, found in lists.items()}
+    paginator = Paginator(lists[tab].filter(_matching(chosen)).values_list("pk", flat=True), PAGE_SIZE)
+    vars(paginator)["count"] = sum(matches for _graph, _count, matches in tallies)
+    page = paginator.get_page(request.GET.get("page"))
+    rows = PendingResponse.objects.select_related("run").defer("shown").in_bulk(list(page))
+    made = Decision.objects.filter(pending__in=list(rows)).values_list("pending", "username")
     approvals, last, now = Counter(pk for pk, _name in made), dict(made), timezone.now()
     items = [
         {
             "pending": pending,
-            "workflow": words.label(vars(pending)["workflow"]),
+            "workflow": words.label(pending.run.graph),
             "is_new": (now - pending.created_at).total_seconds() < 60,
             "approvals": approvals[pending.pk],
             "quorum": pending._terms.quorum,
@@ -79,9 +87,9 @@ def inbox(request: HttpRequest) -> HttpResponse:
             "decider": last.get(pending.pk, ""),
             "is_overdue": pending.due_at is not None and pending.due_at < now,
         }
-        for pending in page
+        for pending in (rows[pk] for pk in page if pk in rows)
     ]
-    workflows = sorted({*by_workflow, *filter(None, [chosen.get("workflow")])})
+    workflows = sorted({*(graph for graph, _count, _matches in tallies), *filter(None, [chosen.get("workflow")])})
     context = {
         "title": _("Inbox"),
         "tab": tab,

@@ -102,14 +102,10 @@ def fill():
     return manager, waiting, looped
 
 
-def measure(manager, waiting, looped):
-    from django.db import connection
-    from django.test import Client
-    from django.test.utils import CaptureQueriesContext
-
+def addresses(waiting, looped):
     middle = looped.checkpoints.order_by("pk")[CHECKPOINTS // 2]
     inbox, admin = "/agentflow/inbox/", "/admin/agentflow/"
-    pages = {
+    return {
         "Admin index": "/admin/",
         "Inbox": inbox,
         "Inbox, last page": f"{inbox}?page={QUESTIONS // 25}",
@@ -128,10 +124,17 @@ def measure(manager, waiting, looped):
         "Long run, rewound": f"{admin}run/{looped.pk}/change/?at={middle.pk}&before={middle.pk}",
         "Long run, fork form": f"{admin}run/{looped.pk}/fork/{middle.pk}/",
     }
+
+
+def measure(manager, waiting, looped):
+    from django.db import connection
+    from django.test import Client
+    from django.test.utils import CaptureQueriesContext
+
     client, medians = Client(SERVER_NAME="localhost"), []
     client.force_login(manager)
     print(f"| Page ({connection.vendor}) | Queries | Median, ms | Slowest, ms |\n|---|--:|--:|--:|")
-    for name, url in pages.items():
+    for name, url in addresses(waiting, looped).items():
         with CaptureQueriesContext(connection) as queries:
             assert client.get(url).status_code == 200, url
         count, times = len(queries), []

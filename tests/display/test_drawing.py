@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agentflow import END, START, Graph
+from agentflow import END, START, Graph, Review
 from agentflow.display import svg
 from agentflow.display.layout import arrange
 from agentflow.display.trace import Atlas
@@ -84,3 +84,20 @@ def test_what_lies_ahead_leads_out_of_one_subgraph_and_into_the_next():
     atlas = Atlas(chain("outer", ("first", inner), ("second", inner)).to_json())
     ahead = {path for path in atlas.ahead_of(["first/b"]) if "__" not in path}
     assert ahead == {"first/b", "second", "second/a", "second/b"}
+
+
+def test_loops_that_return_to_one_node_share_a_lane():
+    graph = Graph("agent", State)
+    for name in ("model", "search", "refund"):
+        graph.add(name, lambda: None)
+    graph.edge(START, "model")
+    graph.route("model", lambda: END, ["search", "refund", END])
+    graph.edge("search", "model")
+    graph.edge("refund", "model")
+    drawing = svg.draw(graph.to_json(), svg.Marks(taken={("search", "model")}))
+    assert (drawing.count("<circle"), drawing.count("af-taken")) == (1, 2)
+
+
+def test_a_way_that_every_decision_takes_is_not_labelled_with_one_of_them():
+    graph = chain("gated", ("ask", Review("OK?", routes={"reject": "log"})), ("log", None))
+    assert "reject" not in svg.draw(graph.to_json())
