@@ -46,7 +46,8 @@ def addressed_to(user: Any, *, ever: bool = False) -> Q:
 
 def barred(user: Any) -> Q:
     edited = Exists(Editor.objects.filter(root=OuterRef("root"), user=user.pk))
-    return Q(allow_starter=False) & (Q(root__started_by=user.pk) | Q(edited))
+    started = Exists(Run.objects.filter(pk=OuterRef("root"), started_by=user.pk))  # a join would read every run
+    return Q(allow_starter=False) & (Q(started) | Q(edited))
 
 
 def decided_by(user: Any) -> Q:
