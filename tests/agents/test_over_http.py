@@ -147,7 +147,7 @@ def test_a_missing_key_says_what_to_set(db, monkeypatch):
 def test_a_killed_worker_repeats_no_finished_call(server, qcluster):
     payment = ("pay", {"account": AccountFactory().pk, "amount": "12.50"})
     server.replies = [stream(payment), break_off("Pa", hang=True), stream("Paid.")]
-    cluster = qcluster(flows=[worker_flows], agentflow={"LEASE": 1})
+    cluster = qcluster(flows=[worker_flows], agentflow={"LEASE": 3})
     run = runs.start(worker_flows.cashier, {"prompt": "Pay."})
     wait_until(lambda: texts(run) == ["Pa"])  # Readers see the text while the reply is still arriving.
     cluster.restart()
