@@ -83,9 +83,10 @@ class ReadOnlyAdmin(_ModelAdmin):
     def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return False
 
-    def get_actions(self, request: HttpRequest, *arguments: Any, **named: Any) -> dict[str, Any]:
+    def get_actions(self, request: HttpRequest, action_location: Any = None) -> dict[str, Any]:
         """Leaves out the site's own actions, which know nothing of the engine's locks."""
-        found = super().get_actions(request, *arguments, **named)
+        where = () if action_location is None else (action_location,)  # an argument since Django 6.1
+        found = super().get_actions(request, *where)
         return {name: action for name, action in found.items() if name in (self.actions or ())}
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
