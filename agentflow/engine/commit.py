@@ -14,6 +14,7 @@ from agentflow.engine.checkpoints import Draft, Visit
 from agentflow.engine.journal import Journal
 from agentflow.engine.transactions import StepTransaction
 from agentflow.engine.tree import Fenced, fenced
+from agentflow.graph.codec import dumps
 from agentflow.models import Checkpoint, Run
 
 T = TypeVar("T")
@@ -69,7 +70,7 @@ def _in_one_statement(visit: Visit, checkpoint: Draft, current: Any) -> Visit:
         counted = run.parent_id if checkpoint.completes else None
         params = [run.root_id, *params, run.root_id, counted, counted, time.time(), run.root_id, counted]
     sql = _statement(tuple(fields), tuple(row), is_child=run.parent_id is not None)
-    found = db.query(sql, [*params, *row.values()], current)
+    found = db.query(sql, [*params, dumps(row)], current)
     if not found:
         raise Fenced
     pausing, parent_is_due = found[0]
@@ -80,10 +81,11 @@ def _in_one_statement(visit: Visit, checkpoint: Draft, current: Any) -> Visit:
 
 @lru_cache(maxsize=256)
 def _statement(fields: tuple[str, ...], row: tuple[str, ...], *, is_child: bool) -> str:
-    insert = f"INSERT INTO agentflow_checkpoint (seq, {db.quoted(row)}) SELECT seq{', %s' * len(row)}"
+    insert = f"INSERT INTO agentflow_checkpoint (seq, {db.quoted(row)}) SELECT counter.seq, {db.quoted(row)}"
+    given = "json_populate_record(NULL::agentflow_checkpoint, %s)"
     if not is_child:
         return f"""WITH own AS (UPDATE agentflow_run SET seq = seq + 1, {db.assignments(fields)}
-WHERE {_FENCE} RETURNING seq, pausing), new AS ({insert} FROM own) SELECT pausing, false FROM own"""
+WHERE {_FENCE} RETURNING seq, pausing), new AS ({insert} FROM own counter, {given}) SELECT pausing, false FROM own"""
     # The root is locked first but changed last, so that a failed fence changes nothing even in autocommit.
     # A child's last step counts down on its parent and only makes it due: ending a run needs the thread's lock.
     return f"""WITH root AS (SELECT FROM agentflow_run WHERE id = %s FOR NO KEY UPDATE),
@@ -91,8 +93,8 @@ own AS (UPDATE agentflow_run SET {db.assignments(fields)} WHERE {_FENCE} AND EXI
     RETURNING pausing),
 above AS (UPDATE agentflow_run SET seq = seq + (id = %s)::int, moving = moving - ((id = %s::uuid) IS TRUE)::int,
     due = CASE WHEN id = %s::uuid AND moving = 1 THEN %s ELSE due END
-    WHERE id IN (%s, %s::uuid) AND EXISTS (SELECT FROM own) RETURNING seq, parent_id, due),
-new AS ({insert} FROM above WHERE parent_id IS NULL)
+    WHERE id IN (%s, %s::uuid) AND EXISTS (SELECT FROM own) RETURNING seq, parent_id IS NULL AS is_root, due),
+new AS ({insert} FROM above counter, {given} WHERE is_root)
 SELECT pausing, EXISTS (SELECT FROM above WHERE due IS NOT NULL) FROM own"""
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from django.db import InterfaceError, OperationalError, connections, models, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 
+from agentflow.graph.codec import dumps
 from agentflow.models import Run
 from agentflow.models.base import alias
 
@@ -71,6 +72,9 @@ class Table:
         self.attnames = [field.attname for field in fields]
         self.columns = ", ".join(f'"{name}"' for name in self.attnames)
         self._insertable = [field.attname for field in fields if not isinstance(field, models.AutoField)]
+        self._inserted = quoted(self._insertable)
+        self._insert = f"INSERT INTO {self.name} ({self._inserted}) "
+        self._is_postgres = current.vendor == "postgresql"
         self._to_db = {field.attname: adapt for field in fields if (adapt := _adapter(field, current))}
         self._from_db = []
         for index, field in enumerate(fields):
@@ -81,18 +85,30 @@ class Table:
     def param(self, name: str, value: Any) -> Any:
         return self._to_db[name](value) if value is not None and name in self._to_db else value
 
+    def prepared(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Converts the values to the database's types, in place."""
+        for name, adapt in self._to_db.items():
+            if values.get(name) is not None:
+                values[name] = adapt(values[name])
+        return values
+
     def params(self, values: Mapping[str, Any]) -> list[Any]:
-        to_db = self._to_db
-        return [to_db[name](value) if name in to_db and value is not None else value for name, value in values.items()]
+        return list(self.prepared(dict(values)).values())
 
     def inserts(self, rows: Sequence[Mapping[str, Any]]) -> Iterator[Statement]:
         names = self._insertable
-        head = f"INSERT INTO {self.name} ({quoted(names)}) VALUES "
-        marks = f"({', '.join(['%s'] * len(names))})"
         for start in range(0, len(rows), _ROWS_PER_INSERT):
-            batch = rows[start : start + _ROWS_PER_INSERT]
-            params = [value for row in batch for value in self.params({name: row[name] for name in names})]
-            yield head + ", ".join([marks] * len(batch)), params
+            batch = [
+                self.prepared({name: row[name] for name in names}) for row in rows[start : start + _ROWS_PER_INSERT]
+            ]
+            if self._is_postgres:  # one parameter, since the driver takes far longer over thousands
+                yield (
+                    self._insert + f"SELECT {self._inserted} FROM json_populate_recordset(NULL::{self.name}, %s)",
+                    [dumps(batch)],
+                )
+            else:
+                marks = ", ".join([f"({', '.join(['%s'] * len(names))})"] * len(batch))
+                yield f"{self._insert}VALUES {marks}", [value for row in batch for value in row.values()]
 
     def update(self, pk: Any, values: Mapping[str, Any]) -> Statement:
         return f"UPDATE {self.name} SET {assignments(values)} WHERE id = %s", self.params({**values, "id": pk})

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ Load = Callable[[type[Model], Collection[Any]], Mapping[Any, Model]]
 
 RESERVED = ("state", "ctx")
 MAX_NESTING = 150  # pydantic's parser stops at 200, and a stored value sits a few levels down
+_HUGE_DECIMAL = re.compile(rb'\dE[+-]\d{4,}"')
 _CONFIG = ConfigDict(ser_json_inf_nan="constants", ser_json_bytes="base64", val_json_bytes="base64")
 
 
@@ -71,6 +73,8 @@ class Key:
             raise self._invalid(
                 "it would not come back equal from storage. Declare the exact type of each part, in place of Any"
             )
+        if self._holds_decimals and _HUGE_DECIMAL.search(text):
+            raise self._invalid("a decimal's exponent has more than three digits")  # printing it could fill the memory
         plain = loads(text)[0]
         if text.count(b"[") + text.count(b"{") > MAX_NESTING and _deeper_than(MAX_NESTING, plain):
             raise self._invalid(f"it is nested more than {MAX_NESTING} levels deep")
@@ -116,6 +120,10 @@ class Key:
     @cached_property
     def has_refs(self) -> bool:
         return '"x-model"' in json.dumps(self.schema, default=str)
+
+    @cached_property
+    def _holds_decimals(self) -> bool:
+        return "'decimal'" in repr(self.adapter.core_schema)
 
     def _fetch(self, rows: Rows, load: Load) -> None:
         rows.found = {model: load(model, pks) for model, pks in rows.wanted.items()}
@@ -224,7 +232,7 @@ def _same(a: Any, b: Any) -> bool:
     if isinstance(a, float | Decimal):
         return bool(a != a and b != b)
     if isinstance(a, datetime):  # Python finds no time in the hour that autumn repeats equal to one in another zone
-        return a.isoformat() == b.isoformat()
+        return bool(a.isoformat() == b.isoformat())
     if isinstance(a, Mapping):
         return a.keys() == b.keys() and all(_same(a[name], b[name]) for name in a)
     if isinstance(a, list | tuple | deque):

@@ -53,9 +53,9 @@ def on_callers_values(what: str, expected: tuple[type[Exception], ...] = ()) -> 
     """Surrounds the graph's own code inside a verb, where an error means that the values are refused."""
     try:
         yield
-    except (AgentflowError, DatabaseError, *expected):
-        raise
     except Exception as error:
+        if isinstance(error, (AgentflowError, DatabaseError, *expected)):
+            raise
         raise InvalidState(f"{what} raised {type(error).__name__} on these values. Try others.") from error
 
 

@@ -97,3 +97,9 @@ def test_queries_grow_no_faster_than_the_work(shape):
         return len(made)
 
     assert queries(60) <= 6.5 * queries(10)
+
+
+@pytest.mark.parametrize("amount", ["1e999999999", "-1.5e-999999999"])
+def test_a_decimal_too_long_to_print_is_refused(amount):
+    with pytest.raises(InvalidState, match=r"'amount'.*exponent"):
+        runs.start(flow("a"), {"amount": amount})
