@@ -1,5 +1,6 @@
 """Opens, reassigns and closes the rows that runs wait on."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -24,6 +25,7 @@ from agentflow.graph.terms import Terms
 from agentflow.models import PendingResponse, Run
 from agentflow.models.assignee import Assignee
 
+_OVERRIDES = re.compile(r"[\u202a-\u202e\u2066-\u2069]")
 SHARED_BUDGET = "Waiting for more budget"
 
 
@@ -57,7 +59,7 @@ def compose(visit: Visit, review: Review, key: str, role: str, state: State | No
     escalations = list(reviews.escalations(review))
     terms = Terms(
         role=role,
-        labels={name: db.clean(render(labels.get(name, ""), view), 200) for name in reviews.decisions(review)},
+        labels={name: _readable(render(labels.get(name, ""), view), 200) for name in reviews.decisions(review)},
         routes=plan.routes(review),
         edit=list(review.edit),
         guards=plan.stored_keys({*reviews.keys_read(review), *named}),
@@ -70,8 +72,8 @@ def compose(visit: Visit, review: Review, key: str, role: str, state: State | No
     return Question(
         kind="budget" if role == "budget" else "review",
         key=key,
-        title=db.clean(render(review.title, view), 1000),
-        description=db.clean(render(review.description, view)),
+        title=_readable(render(review.title, view), 1000),
+        description=_readable(render(review.description, view), 100_000),
         shown=shown,
         terms=terms,
         # A function that finds nobody gives a question that nobody can answer, never one that anybody can.
@@ -80,6 +82,11 @@ def compose(visit: Visit, review: Review, key: str, role: str, state: State | No
         allow_starter=review.allow_starter,
         deadline=_wait(review.deadline),
     )
+
+
+def _readable(text: str, limit: int) -> str:
+    """Without directional overrides, with which a payee's name could make $9001 read as $1009."""
+    return _OVERRIDES.sub("", db.clean(text, limit))
 
 
 def _wait(duration: Any) -> float | None:
@@ -160,8 +167,9 @@ def hand_over(tree: Tree, run: Run, pending: PendingResponse, to: dict[str, list
     """Puts an open question to others. Those who had it may still read it."""
     pending.assignees.update(current=False)
     _assign(pending, to)
+    pending.was_unassigned |= pending.audience == "permission"
     pending.audience, pending.terms = "assigned", terms.dumps()
-    pending.save(update_fields=["audience", "terms", "due_at"])
+    pending.save(update_fields=["audience", "was_unassigned", "terms", "due_at"])
     announce(tree, run, pending, **{terms.handed: {"users": to["users"], "groups": to["groups"]}})
 
 

@@ -40,7 +40,7 @@ def addressed_to(user: Any, *, ever: bool = False) -> Q:
     assignees = Assignee.objects.filter(named) if ever else Assignee.objects.filter(named, current=True)
     found = Q(pk__in=assignees.values("pending"))
     if has_perm(user, ANSWER):
-        found |= Q(audience="permission")
+        found |= Q(audience="permission") | Q(was_unassigned=True) if ever else Q(audience="permission")
     return found & ~barred(user)
 
 

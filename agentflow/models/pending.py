@@ -40,6 +40,7 @@ class PendingResponse(models.Model):
     outcome = models.CharField(_("decision"), max_length=100, default="")
     replaces = models.ForeignKey("self", null=True, related_name="+", db_index=False, **LINK)  # changed under a quorum
     audience = models.CharField(max_length=12)  # "permission", "assigned" or "application"
+    was_unassigned = models.BooleanField(default=False)  # its audience was "permission" before it was handed over
     allow_starter = models.BooleanField(default=True)
     shown = models.TextField(default="{}")
     terms = models.TextField(default="{}")
@@ -50,7 +51,7 @@ class PendingResponse(models.Model):
         verbose_name = _("response")
         verbose_name_plural = _("responses")
         base_manager_name = "objects"
-        default_permissions = ("change", "view")
+        default_permissions = ("change",)
         permissions = (("answer_pendingresponse", "Can answer unassigned reviews"),)
         indexes = (models.Index(name="agentflow_response_status", fields=["status", "created_at"]),)
         constraints = (

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import pytest
 
-from agentflow import Conflict, InvalidAnswer, NotAllowed, Review, Sleep, runs
+from agentflow import Conflict, InvalidAnswer, NotAllowed, Review, Sleep, access, reviews, runs
 from agentflow.models import Checkpoint
 from agentflow.testing import drain
 from tests.support.factories import UserFactory
@@ -240,3 +240,14 @@ def test_a_step_that_returns_an_approved_value_unchanged_does_not_lift_its_guard
     run = decide(runs.invoke(graph, {"amount": 5}, pause_before=["pay"]))
     with pytest.raises(Conflict, match="amount"):
         runs.resume(run, {"amount": 9000})
+
+
+def test_a_value_cannot_reverse_the_rest_of_a_title():
+    run = runs.invoke(flow(node("review", Review("Pay {text} ${amount}?"))), {"text": "Acme\u202e", "amount": 9001})
+    assert run.pending.get().title == "Pay Acme $9001?"
+
+
+def test_those_who_could_answer_an_unassigned_review_still_read_it_once_it_is_reassigned():
+    holder, run = UserFactory(permissions=["answer_pendingresponse"]), runs.invoke(flow(ask()))
+    pending = reviews.reassign(run.pending.get(), "directors", by=None)
+    assert (list(access.own_responses(holder)), list(access.waiting(holder))) == ([pending], [])
