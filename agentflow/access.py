@@ -1,12 +1,17 @@
 """What each user may see. Every page and route starts from these querysets."""
 
-from typing import Any
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, Literal
 
+from django.contrib.auth import get_user_model
+from django.core.exceptions import ValidationError
 from django.db.models import QuerySet
 
 from agentflow import reviews
 from agentflow.models import Checkpoint, PendingResponse, Run, Tag, audience
 from agentflow.models.audience import in_scope
+from agentflow.models.run import UNFINISHED
 
 
 def may(user: Any, codename: str) -> bool:
@@ -42,3 +47,28 @@ def own_responses(user: Any) -> QuerySet[PendingResponse]:
 def waiting(user: Any) -> QuerySet[PendingResponse]:
     """The responses that this user may answer now."""
     return reviews.waiting_for(user).filter(in_scope(user, "root"))
+
+
+def neighbours(run: Run) -> QuerySet[Run]:
+    """The other runs that hold this run's thread, or that it may remember."""
+    others = Run.objects.filter(graph=run.graph, thread=run.thread, parent=None).exclude(pk=run.pk)
+    return others.filter(released=False, status__in=(*UNFINISHED, "completed"))
+
+
+def bar_to_sharing(user: Any, sharing: QuerySet[Run]) -> Literal["permission", "scope"] | None:
+    """What keeps a user from sharing a thread with these runs. Someone else's need `change_run`, and to be in scope."""
+    theirs = sharing.exclude(started_by=user.pk)
+    if not may(user, "change_run"):
+        return "permission" if theirs.exists() else None
+    return "scope" if theirs.exclude(pk__in=runs(user).values("pk")).exists() else None
+
+
+def active_users(usernames: Iterable[str]) -> dict[str, Any]:
+    """The active users among these, by username."""
+    model: Any = get_user_model()
+    field, possible = model._meta.get_field(model.USERNAME_FIELD), []
+    for name in usernames:
+        with suppress(ValidationError):  # the host's usernames may be numbers or UUIDs
+            possible.append(field.to_python(name))
+    found = model._default_manager.filter(**{f"{field.name}__in": possible})
+    return {str(user.get_username()): user for user in found if audience.is_active(user)}

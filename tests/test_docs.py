@@ -29,6 +29,7 @@ def test_the_examples_run(page, db, monkeypatch):
         monkeypatch.setitem(sys.modules, alias, real)
     vars(module).update(
         INSTALLED_APPS=[],
+        DATABASES={"default": {}},
         urlpatterns=[],
         account=AccountFactory(name="Acme", balance=10_000),
         clerk=StaffFactory(username="clerk"),

@@ -79,7 +79,8 @@ def _taken(visit: Visit, node: Node) -> tuple[Delta, dict[str, Any]]:
     delta, transients = Delta(take=take), {}
     for name, source in visit.plan.takes(node).items():
         key = node.action.codec.keys[name]
-        if not callable(source) and (key.transient or key.annotation == ours.keys[source].annotation):
+        is_stored = not callable(source) and source in visit.frame.state.values  # an `append` key starts unstored
+        if (is_stored and key.annotation == ours.keys[source].annotation) or (key.transient and not callable(source)):
             take[name] = source
             continue
         try:

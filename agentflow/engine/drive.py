@@ -12,7 +12,7 @@ from agentflow.engine.merge import merge
 from agentflow.engine.starting import begin
 from agentflow.engine.step import run_step
 from agentflow.engine.tree import Fenced, fenced
-from agentflow.errors import StepLimitExceeded
+from agentflow.errors import MissingInput, StepLimitExceeded
 from agentflow.graph.functions import evaluate, parameters
 from agentflow.graph.nodes import Node
 from agentflow.graph.policies import seconds
@@ -133,10 +133,13 @@ def _enter(visit: Visit, node: Node, lease: Lease) -> Visit:
         raise Fenced
     if run.steps >= plan.max_steps:
         raise StepLimitExceeded(f"The run has taken {plan.max_steps} steps, which is max_steps of {plan.name!r}.")
-    if node.optional and _lacks_input(visit, node):
+    if node.optional and _missing_inputs(visit, node):
         return _pass(visit, node, "skip")
     if (review := node.review) and answers.GATE not in checkpoints.recall(run).get("approvals", {}):
         if review.when is None or evaluate(review.when, visit.view()):
+            for name in _missing_inputs(visit, node) if node.kind == "step" else ():
+                if name not in (*review.edit, review.into):  # nobody is asked to approve a step that cannot run
+                    raise MissingInput(name)
             question = questions.compose(visit, review, node.name, "node" if node.kind == "review" else "gate")
             with fenced(run) as (tree, locked):
                 questions.ask(tree, locked, question)
@@ -150,9 +153,11 @@ def _enter(visit: Visit, node: Node, lease: Lease) -> Visit:
     return _sleep(visit, node) if node.kind == "sleep" else _pass(visit, node, "skip")
 
 
-def _lacks_input(visit: Visit, node: Node) -> bool:
+def _missing_inputs(visit: Visit, node: Node) -> list[str]:
     view, keys = visit.view(), visit.plan.codec.keys
-    return any(required and name in keys and name not in view for name, required in parameters(node.action).items())
+    return [
+        name for name, required in parameters(node.action).items() if required and name in keys and name not in view
+    ]
 
 
 def _pass(visit: Visit, node: Node, kind: str, delta: Delta | None = None) -> Visit:

@@ -69,7 +69,8 @@ def stop(claimed: Run, error: BaseException, journal: Journal | None = None, *, 
             tree.set(run, crashes=run.crashes + 1)
             _try_again(tree, run, error, 0)
         else:
-            logger.warning("Run %s failed at %r with %s.", run.pk, run._path(run.node), type(error).__name__)
+            message = "Run %s failed at %r with %s. The message and traceback are on its page in the admin."
+            logger.warning(message, run.pk, run._path(run.node), type(error).__name__)
             if not run.leased and (pending := questions.open_on(run)):
                 questions.close(tree, pending, "withdrawn")
             status.fail(tree, run, describe(error), _traceback(error))

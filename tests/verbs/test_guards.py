@@ -251,3 +251,9 @@ def test_those_who_could_answer_an_unassigned_review_still_read_it_once_it_is_re
     holder, run = UserFactory(permissions=["answer_pendingresponse"]), runs.invoke(flow(ask()))
     pending = reviews.reassign(run.pending.get(), "directors", by=None)
     assert (list(access.own_responses(holder)), list(access.waiting(holder))) == ([pending], [])
+
+
+def test_nobody_is_asked_to_approve_a_step_that_lacks_an_input():
+    run = runs.invoke(flow(node("pay", pay, approval=Review("OK?"))))
+    assert (run.status, run.pending.count()) == ("failed", 0)
+    assert "'amount'" in run.error

@@ -210,9 +210,7 @@ def test_the_context_says_where_a_step_is():
     assert seen == [("t", "fetch", "fetch", 1, user, False), ("t", "fetch", "research/fetch", 1, user, False)]
 
 
-@pytest.mark.parametrize(
-    "use", [lambda ctx: ctx.emit("x"), lambda ctx: ctx.once("x", list), lambda ctx: ctx.spend(1)], ids=str
-)
+@pytest.mark.parametrize("use", [lambda ctx: ctx.emit("x"), lambda ctx: ctx.once("x", list), lambda ctx: ctx.spend(1)])
 def test_a_context_is_useless_after_its_step(use):
     kept = []
     run = runs.invoke(flow(node("keep", lambda ctx: kept.append(ctx))))

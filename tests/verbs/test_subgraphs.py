@@ -6,7 +6,7 @@ import pytest
 from agentflow import END, START, Conflict, InvalidAnswer, InvalidState, append, runs
 from agentflow.models import Run, Tag
 from agentflow.testing import assert_path
-from tests.verbs.kit import ask, build, chain, decide, deploy, flaky, flow, node, sets
+from tests.verbs.kit import ask, build, chain, decide, deploy, flaky, flow, node, sets, state_of
 
 pytestmark = pytest.mark.django_db
 
@@ -123,3 +123,8 @@ def test_a_subgraph_that_is_also_registered_keeps_to_its_parents_thread():
 def test_a_childs_plain_key_reaches_a_parents_reducer_as_each_update():
     inner = chain(sets("a", price=2), sets("b", price=3), state=Inner)
     assert runs.invoke(flow(node("sub", inner, gives={"price": "total"})), {"total": 10}).state["total"] == 15
+
+
+def test_a_subgraph_takes_an_append_key_that_is_still_empty():
+    inner = chain(node("count", lambda lines: {"n": len(lines)}), state=state_of(lines=list[str], n=int))
+    assert runs.invoke(flow(node("sub", inner, takes={"lines": "log"}))).state["n"] == 0
