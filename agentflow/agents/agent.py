@@ -164,6 +164,8 @@ class _Loop:
         }
 
     def _fault(self, call: Call, reply: Message) -> str | None:
+        if reply.get("cut_off"):  # Arguments that never arrived would pass as their defaults.
+            return "Your reply was cut off at the length limit, so this call did not run. Give a shorter one."
         if self._output.offer and call["name"] == ANSWER_TOOL:
             return self._output.objection(reply) or "Call it again."
         if call["name"] not in self._tools:

@@ -30,6 +30,8 @@ class Output:
 
     def read(self, reply: Message) -> Any:
         calls, text = reply.get("tool_calls", []), reply["content"]
+        if reply.get("cut_off"):
+            raise NoAnswer("Your reply was cut off at the length limit. Give a shorter one.")
         if self.offer and [call["name"] for call in calls] == [ANSWER_TOOL]:
             arguments = calls[0]["arguments"]
             try:
@@ -40,8 +42,6 @@ class Output:
                 raise NoAnswer(explain(error)) from None
         if calls:
             raise NoAnswer(f"Not taken. Call {ANSWER_TOOL} once and alone, after all other tools have returned.")
-        if reply.get("cut_off"):
-            raise NoAnswer("Your reply was cut off at the length limit. Give a shorter one.")
         if self.offer:
             try:  # Some servers cannot force a tool call, and their models write the JSON as text.
                 return self._bare.validate_json(text)

@@ -15,8 +15,11 @@ from typing_extensions import TypedDict
 from agentflow import END, START, Answer, BudgetExceeded, Context, Graph, InvalidGraph, Recover, Review, append
 from agentflow.agents.messages import Call, Message, Outcome, as_text, failed, result_of
 from agentflow.agents.schemas import Offer, Parameters, keyword_signature
+from agentflow.conf import setting
+from agentflow.graph.codec import dumps
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")  # what every provider accepts
+_NOT_SHOWN = "The call ran, but its result could not be shown ({})."
 
 
 class Tool:
@@ -72,7 +75,7 @@ class BoundTool:
         if isinstance(callee.action, Graph):
             options |= {"takes": {name: name for name in self.parameters.types}, "gives": {"_outcome": "_outcome"}}
         else:
-            options["on_error"] = partial(_recover, options.get("on_error"))
+            options["on_error"] = partial(_recover, options.get("on_error"), options.get("atomic", True))
         self.graph.add(tool.name, callee.action, **options)
         former = [f"{alias}_result" for alias in tool._options.get("aliases", ())]
         self.graph.add(_report_node(tool.name), self._report, aliases=former)
@@ -154,7 +157,16 @@ def _parameters(owner: str, function: Any, chosen: list[inspect.Parameter]) -> P
 
 
 def _returned(value: Any) -> dict[str, Any]:
-    return {"_outcome": {"status": "ok", "content": "Done." if value is None else as_text(value)}}
+    return {"_outcome": {"status": "ok", "content": "Done." if value is None else _shown(value)}}
+
+
+def _shown(value: Any) -> str:
+    """The tool has acted by now, and a model that is told of a failure would call it again."""
+    try:
+        text = as_text(value)
+    except Exception as error:
+        return _NOT_SHOWN.format(type(error).__name__)
+    return _NOT_SHOWN.format("too large") if len(dumps(text).encode()) > setting("MAX_STATE_BYTES") else text
 
 
 async def _returned_later(result: Awaitable[Any]) -> dict[str, Any]:
@@ -168,11 +180,13 @@ def report_failure(failure: Any) -> Recover | None:
     return Recover.result({"_outcome": failed(failure.error)})
 
 
-def _recover(own: Callable[[Any], Recover | None] | None, failure: Any) -> Recover | None:
+def _recover(own: Callable[[Any], Recover | None] | None, atomic: bool, failure: Any) -> Recover | None:
     """A tool's own `on_error` comes first, and its `Recover.result` stands for what the tool returns."""
     recovery = own(failure) if own else None
     if recovery is None:
-        return report_failure(failure)
+        # It may have acted. The model would call again under a new idempotency key, where `runs.retry` keeps the key.
+        is_in_doubt = not atomic and isinstance(failure.error, TimeoutError)
+        return None if is_in_doubt else report_failure(failure)
     return recovery if recovery._again else Recover.result(_returned(recovery._update))
 
 

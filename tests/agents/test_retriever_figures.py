@@ -138,6 +138,18 @@ FIGURES = {
         ),
         [(2, 7)],
     ),
+    "a to-many filter that the aggregate repeats": (
+        summary(
+            "sale",
+            total(
+                "sum",
+                "items__quantity",
+                where={"and": [cond("items__name", "eq", "pen"), cond("items__price", "gt", 0)]},
+            ),
+            where={"and": [cond("total", "gt", 0), cond("items__name", "eq", "pen")]},
+        ),
+        [(7,)],
+    ),
     "a one-to-one sum": (summary("customer", total("sum", "profile__points")), [(42,)]),
     "the largest to-one value": (summary("item", total("max", "sale__total")), [(D("100.10"),)]),
     "distinct values": (

@@ -128,6 +128,13 @@ REFUSED = {
         {"where": cond("items__name", "eq", "pen"), "aggregates": [total("sum", "items__quantity")]},
         "not only the matching",
     ),
+    "a loose filter beside the sum's own": (
+        {
+            "where": cond("items__name", "eq", "pen"),
+            "aggregates": [total("sum", "items__quantity", where=cond("items__price", "gt", 0))],
+        },
+        "not only the matching",
+    ),
     "a group of many": ({"group_by": ["labels__name"], "aggregates": [total("sum", "total")]}, "not one value a row"),
     "one row or two": ({"where": {"and": [cond("items__name", "eq", "a"), cond("items__price", "gt", 1)]}}, "or two"),
     "an unknown source": ({"source": "profile"}, "sources are: sale, customer, item, label"),

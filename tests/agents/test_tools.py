@@ -1,5 +1,6 @@
 """Tools: their arguments, transactions, reviews and failures."""
 
+import asyncio
 from datetime import date, timedelta
 from decimal import Decimal
 from functools import partial, wraps
@@ -7,6 +8,7 @@ from typing import Annotated, Literal
 
 import pytest
 from pydantic import BaseModel, Field
+from pydantic_ai.messages import ModelResponse, ToolCallPart
 
 from agentflow import Interrupt, InvalidAnswer, InvalidGraph, Recover, Ref, Retry, Review, register, reviews, runs
 from agentflow.agents import Agent, Tool
@@ -172,6 +174,61 @@ def test_a_tools_own_retry_and_on_error_come_first():
     tool = Tool(flaky, retry=Retry(2, delay=0), on_error=lambda failure: Recover.result({"cached": True}), cost=3)
     run = invoke(model, tools=[tool])
     assert (attempts, model.heard(), run.spent) == ([1, 2], ['{"cached":true}'], 6)
+
+
+def test_an_outside_call_that_timed_out_fails_the_run_and_is_retried_under_its_key():
+    keys = []
+
+    async def pay(ctx):
+        keys.append(ctx.idempotency_key)
+        if len(keys) == 1:
+            await asyncio.Event().wait()
+
+    model = Script(call("pay"), "Done")
+    run = invoke(model, tools=[Tool(pay, atomic=False, timeout=1)])
+    assert (run.status, len(model.requests)) == ("failed", 1)
+    assert runs.advance(runs.retry(run)).status == "completed"
+    assert (keys, model.heard()) == ([keys[0]] * 2, ["Done."])
+
+
+@pytest.mark.parametrize(
+    ("options", "told"),
+    [
+        ({}, "The call failed. TimeoutError: slow"),
+        ({"atomic": False, "on_error": lambda failure: Recover.result("Pending.")}, "Pending."),
+    ],
+)
+def test_a_timeout_that_rolled_back_or_was_handled_goes_to_the_model(options, told):
+    def pay():
+        raise TimeoutError("slow")
+
+    model = Script(call("pay"), "Done")
+    invoke(model, tools=[Tool(pay, **options)])
+    assert model.heard() == [told]
+
+
+@pytest.mark.parametrize("result", [{"receipt": b"\xff"}, "x" * 20_000], ids=["not text", "too large"])
+def test_a_result_that_cannot_be_shown_is_not_a_failure(settings, result):
+    settings.AGENTFLOW = {"MAX_STATE_BYTES": 10_000}
+    model = Script(call("pay"), "Done")
+    run = invoke(model, tools=[Tool(lambda: open_account("a") and result, name="pay")])
+    assert model.heard()[0].startswith("The call ran, but its result could not be shown")
+    assert (run.state["messages"][2]["status"], accounts()) == ("ok", {"a": 1})
+
+
+def test_a_call_in_a_reply_that_was_cut_off_does_not_run_on_its_defaults():
+    model = Script(ModelResponse([ToolCallPart("pay", "")], finish_reason="length"), "Done")
+    run = invoke(model, tools=[Tool(lambda name="default": open_account(name), name="pay")])
+    assert (run.state["messages"][2]["status"], accounts()) == ("invalid", {})
+    assert "cut off" in model.heard()[0]
+
+
+def test_an_answer_that_was_cut_off_is_not_filled_with_defaults():
+    class Verdict(BaseModel):
+        amount: int = 0
+
+    cut = ModelResponse([ToolCallPart("final_result", "{}")], finish_reason="length")
+    assert invoke(Script(cut, call("final_result", amount=5)), output=Verdict).state["answer"].amount == 5
 
 
 def test_an_agents_hooks_wrap_its_tools():

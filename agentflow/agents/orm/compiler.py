@@ -10,7 +10,7 @@ from django.db.models import F
 from django.db.models.functions import Trunc
 
 from agentflow.agents.orm.aggregates import compile_aggregate, value_of
-from agentflow.agents.orm.conditions import compile_condition, first_to_many, relations_compared
+from agentflow.agents.orm.conditions import compile_condition, conjuncts, first_to_many, relations_compared
 from agentflow.agents.orm.query import InvalidQuery, Period, Query
 from agentflow.agents.orm.sources import Catalog, Path, Rows, Scope
 from agentflow.agents.orm.values import COMPARABLE, DATES, Field, kind_of
@@ -77,11 +77,13 @@ def _summary(query: Query, scope: Scope, rows: Rows) -> Plan:
 
 def _refuse_loose_filter(query: Query, scope: Scope) -> None:
     """A filter on `items__sku` picks whole orders, so a sum of `items__quantity` would take in their other items."""
-    filtered = set(relations_compared(query.where, scope.resolve)) if query.where else set()
     for total in query.aggregates:
-        path = scope.resolve(total.field) if total.field and not total.where else None
-        if path and path.to_many and first_to_many(path) in filtered:
-            relation = first_to_many(path)
+        path = scope.resolve(total.field) if total.field else None
+        if not (path and path.to_many):
+            continue
+        relation, repeated = first_to_many(path), conjuncts(total.where)
+        loose = (part for part in conjuncts(query.where) if part not in repeated)
+        if any(relation in relations_compared(part, scope.resolve) for part in loose):
             raise InvalidQuery(
                 f"`{total.name}` would cover all `{relation}` of the matching rows, not only the matching "
                 f"`{relation}`. Move that condition into the aggregate's own `where`, or write it with `any` "

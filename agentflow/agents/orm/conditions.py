@@ -63,6 +63,13 @@ def relations_compared(condition: Condition, resolve: Resolve) -> Iterator[str]:
                 yield first_to_many(path)
 
 
+def conjuncts(condition: Condition | None) -> list[Condition]:
+    """The conditions that must all hold."""
+    if isinstance(condition, And):
+        return [inner for part in condition.conditions for inner in conjuncts(part)]
+    return [condition] if condition else []
+
+
 def first_to_many(path: Path) -> str:
     length = next(index for index, hop in enumerate(path.hops, 1) if hop.many)
     return "__".join(hop.name for hop in path.hops[:length])
