@@ -1,12 +1,16 @@
 """Pause, resume, step once, retry, cancel and release."""
 
-from collections.abc import Callable
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 from uuid import UUID
 
 from django import forms
 from django.contrib import messages
+from django.db import transaction
 from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.utils.translation import gettext_lazy as _
@@ -14,8 +18,10 @@ from django.views.decorators.http import require_POST
 
 from agentflow import access, runs
 from agentflow.admin.common import find, needs, url
-from agentflow.errors import AgentflowError
+from agentflow.errors import AgentflowError, Conflict
 from agentflow.models import Run
+from agentflow.models.base import alias
+from agentflow.models.event import Event
 from agentflow.models.run import ENDED
 
 VERBS: dict[str, tuple[Callable[..., Run], Any]] = {
@@ -26,6 +32,8 @@ VERBS: dict[str, tuple[Callable[..., Run], Any]] = {
     "cancel": (runs.cancel, _("Cancelled.")),
     "release": (runs.release, _("Released. The thread is free.")),
 }
+_GOING_ON = ("resume", "step", "retry")
+_MOVED = _("The run has moved since that page was drawn, so nothing was done. Check where it is now, then try again.")
 
 
 class RetryForm(forms.Form):
@@ -45,6 +53,35 @@ def offered(run: Run, *, is_paused: bool) -> set[str]:
     return {"resume" if run.pausing else "pause", "cancel"}
 
 
+def position(run: Run) -> str:
+    """Names the pauses and failures that a page shows, for its buttons to post back."""
+    return _digest(_stops(run))
+
+
+def _stops(run: Run) -> list[tuple[Any, ...]]:
+    """Each begins with the id of the run that has stopped."""
+    failed = Run.objects.filter(root=run.pk, status="failed").order_by("pk").values_list("pk", "token", "attempt")
+    return [*run.pending.filter(kind="interrupt").values_list("run", "pk"), *failed]
+
+
+def _digest(stops: list[tuple[Any, ...]]) -> str:
+    return hashlib.sha256(repr(stops).encode()).hexdigest()[:16]
+
+
+@contextmanager
+def _only_from(run: Run, seen: str | None) -> Iterator[None]:
+    """Keeps what a verb does only if the user saw every pause or failure that it passed."""
+    stops = _stops(run)
+    if seen != _digest(stops):
+        raise Conflict(_MOVED)
+    with transaction.atomic(using=alias()):
+        yield
+        # Only now is the verb's lock held. A run that stopped, or was woken by someone else, just before shows here.
+        woken = Event.objects.filter(root=run.pk, seq__gt=run.seq, kind="resumed").values_list("run", flat=True)
+        if Counter(woken) - Counter(stop[0] for stop in stops):
+            raise Conflict(_MOVED)
+
+
 @needs("view_run", "change_run")
 @require_POST
 def act(request: HttpRequest, pk: UUID, verb: str) -> HttpResponse:
@@ -57,7 +94,8 @@ def act(request: HttpRequest, pk: UUID, verb: str) -> HttpResponse:
         messages.error(request, _("Budget: %s") % retry.errors["budget"][0])
     else:
         try:
-            call(run, by=request.user, **(retry.cleaned_data if verb == "retry" else {}))
+            with _only_from(run, request.POST.get("position")) if verb in _GOING_ON else nullcontext():
+                call(run, by=request.user, **(retry.cleaned_data if verb == "retry" else {}))
         except AgentflowError as error:
             messages.error(request, str(error))
         else:

@@ -37,6 +37,7 @@ def show(request: HttpRequest, pk: Any) -> HttpResponse:
     pulse = _pulse(run)
     if request.headers.get(_PULSE_HEADER) == pulse:
         return HttpResponse(status=204)
+    position = controls.position(run)  # read before what the page shows, so that it is never the newer
     story = Story(request.user, run)
     at = request.GET.get("at") or run.head_id
     chosen = find(story.checkpoints.select_related("run").defer("snapshot"), at) if at else None
@@ -56,6 +57,7 @@ def show(request: HttpRequest, pk: Any) -> HttpResponse:
         "activity": activity,
         "places": _places(request, run, activity),
         "verbs": controls.offered(run, is_paused=is_paused) if access.may(request.user, "change_run") else (),
+        "position": position,
         "is_paused": is_paused,
         "may_fork": may_fork,
         "may_edit": may_fork and _is_editable(run),

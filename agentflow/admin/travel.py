@@ -9,7 +9,7 @@ from uuid import UUID
 from django import forms
 from django.contrib import messages
 from django.db import transaction
-from django.db.models import Count, Min
+from django.db.models import Count, Min, Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.utils.translation import gettext_lazy as _
@@ -31,7 +31,7 @@ from agentflow.inbox.forms import StateForm, report
 from agentflow.inbox.showing import Shower, public
 from agentflow.models import Checkpoint, Run
 from agentflow.models.base import alias
-from agentflow.models.run import ENDED, JOIN, RETURN, UNFINISHED
+from agentflow.models.run import ENDED, ENTER, JOIN, RETURN, UNFINISHED
 
 
 class OptionsForm(forms.Form):
@@ -51,6 +51,8 @@ class Preview:
     next_steps: list[str]
     repeats: list[tuple[str, int]]
     """The steps that have run since the checkpoint, with how often, and that lie ahead again."""
+    attempts: list[str]
+    """The steps that have begun and not finished, and that lie ahead again."""
     cancels: bool = False
     fork_label: str = ""
 
@@ -78,12 +80,13 @@ def edit(request: HttpRequest, pk: UUID) -> HttpResponse:
     story = Story(request.user, run.root)
 
     def attempt(changes: dict[str, Any], chosen: dict[str, Any]) -> tuple[Run, Preview]:
+        begun = _begun([run.root_id])  # first, since a goto forgets the attempts
         edited = runs.edit(run, changes, goto=chosen.get("goto") or None, by=request.user)
         head = Checkpoint.objects.select_related("parent").get(pk=edited.head_id or base.pk)
         ahead = [] if edited.status in ENDED else [edited._path(name) for name in head.next or [END]]
-        repeats = _repeats(story, None, ahead) if chosen.get("goto") else []
+        repeats, attempts = _ahead_again(run.graph, ahead, story.checkpoints, begun)
         before = head.parent._plain_state() if head.parent else {}
-        return edited, Preview(before, head._plain_state(), ahead, repeats)
+        return edited, Preview(before, head._plain_state(), ahead, repeats, attempts)
 
     page = {"title": _("Edit state"), "is_edit": True, "root": run.root, "edited": run}
     return _form_page(request, base, options, attempt, page)
@@ -103,6 +106,9 @@ def fork(request: HttpRequest, pk: UUID, at: UUID) -> HttpResponse:
 
     def attempt(changes: dict[str, Any], chosen: dict[str, Any]) -> tuple[Run, Preview]:
         forked = runs.fork(point, changes, by=request.user)
+        # Other forks count too: a payment that one of them made is as real as the original's.
+        family = [twig.run.pk for _depth, twig in story.family]
+        begun = _begun(family)  # before cancelling, which takes a running step's lease away
         if chosen.get("cancel"):
             runs.cancel(original, by=request.user)
         ends = Run.objects.filter(root=forked.pk, status__in=UNFINISHED).exclude(phase__in=(JOIN, RETURN))
@@ -113,25 +119,36 @@ def fork(request: HttpRequest, pk: UUID, at: UUID) -> HttpResponse:
         }
         copy = Checkpoint.objects.filter(root=forked.pk, parent=point.pk).values("run")
         after = Checkpoint.objects.filter(run__in=copy).latest("pk")._plain_state()
-        repeats = _repeats(story, point, sorted(ahead))
+        since = Checkpoint.objects.filter(root__in=family, pk__gt=point.pk)
+        next_steps = sorted(ahead)
+        repeats, attempts = _ahead_again(original.graph, next_steps, since, begun)
         cancels = bool(chosen.get("cancel"))
-        return forked, Preview(point._plain_state(), after, sorted(ahead), repeats, cancels, forked.fork_label)
+        return forked, Preview(point._plain_state(), after, next_steps, repeats, attempts, cancels, forked.fork_label)
 
     page = {"title": _("Branch from here"), "root": original, "is_unfinished": is_unfinished}
     return _form_page(request, point, options, attempt, page)
 
 
-def _repeats(story: Story, point: Checkpoint | None, next_steps: list[str]) -> list[tuple[str, int]]:
-    """Other forks count too: a payment that one of them made is as real as the original's."""
-    done = story.checkpoints
-    if point:
-        done = Checkpoint.objects.filter(root__in=[twig.run.pk for _depth, twig in story.family], pk__gt=point.pk)
+def _begun(roots: list[UUID]) -> list[str]:
+    """The steps that are running, waiting to be tried again or have failed. No checkpoint records what they did."""
+    found = Run.objects.filter(Q(leased=True) | Q(attempt__gt=0), root__in=roots, phase=ENTER).exclude(node=END)
+    return sorted({"/".join(filter(None, place)) for place in found.values_list("scope", "node")})
+
+
+def _ahead_again(
+    graph: str, next_steps: list[str], done: QuerySet[Checkpoint], begun: list[str]
+) -> tuple[list[tuple[str, int]], list[str]]:
+    """Those of the finished steps, with their counts, and of the begun ones, that can be reached again."""
     counts = done.filter(kind="step").values_list("path").annotate(times=Count("pk"), first=Min("created_at"))
-    ran = [(path, times) for path, times, _first in counts.order_by("first")]
     # What lies ahead follows the code of today, not the graph as it was drawn.
-    atlas = Atlas(export.to_json(plan)) if (plan := find_plan(story.run.graph)) else None
+    atlas = Atlas(export.to_json(plan)) if (plan := find_plan(graph)) else None
     ahead = atlas.ahead_of(next_steps) if atlas else set()
-    return [(path, times) for path, times in ran if atlas is None or atlas.path(path) in ahead]
+
+    def is_ahead(path: str) -> bool:
+        return atlas is None or atlas.path(path) in ahead
+
+    repeats = [(path, times) for path, times, _first in counts.order_by("first") if is_ahead(path)]
+    return repeats, list(filter(is_ahead, begun))
 
 
 def _form_page(

@@ -6,6 +6,7 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from agentflow import END, START, Budget, Graph, Retry, register, runs, testing
+from agentflow.admin import controls
 from agentflow.graph.registry import GRAPHS
 from agentflow.models import Run
 from tests.admin.flows import RUNS, looping, mapping, one_step, page_of, routing
@@ -23,7 +24,12 @@ def offered(client, run):
     return {action.split("/")[-2] for action in actions if "/act/" in action}
 
 
+def seen(client, run):
+    return read(client, page_of(run)).fields.get("position", "")
+
+
 def act(client, run, verb, **data):
+    data.setdefault("position", seen(client, run))
     page = Page(client.post(f"{RUNS}{run.pk}/act/{verb}/", data, follow=True))
     testing.drain()
     run.refresh_from_db()
@@ -125,6 +131,40 @@ def test_a_failed_run_is_retried_with_a_larger_budget_or_released(client, operat
     act(client, run, "retry", budget="10")
     act(client, other, "release")
     assert (run.status, other.tags.get().outcome, offered(client, other)) == ("completed", "failed", set())
+
+
+@pytest.mark.parametrize("verb", ["resume", "step"])
+def test_a_stale_page_does_not_pass_a_pause_that_it_never_showed(client, operator, verb):
+    run = runs.invoke(looping(), {"size": 3}, pause_before=["turn"])
+    stale = seen(client, run)
+    act(client, run, verb, position=stale)
+    assert "The run has moved" in act(client, run, verb, position=stale).text("main")
+    assert (run.status, run.state["item"]) == ("waiting", 1)
+
+
+def test_a_stale_page_does_not_retry_a_failure_that_it_never_showed(client, operator):
+    attempts = []
+    run = runs.invoke(one_step(lambda ctx: attempts.append(ctx.attempt) or 1 / 0))
+    stale = seen(client, run)
+    act(client, run, "retry", position=stale)
+    assert "The run has moved" in act(client, run, "retry", position=stale).text("main")
+    assert attempts == [1, 2]
+
+
+def test_a_pause_reached_just_before_the_verb_takes_its_lock_is_not_passed(client, operator, monkeypatch):
+    run = runs.invoke(looping(), {"size": 3}, pause_before=["turn"])
+    position, read_stops = seen(client, run), controls._stops
+
+    def overtaken(run):
+        stops = read_stops(run)
+        monkeypatch.undo()
+        runs.advance(runs.resume(run))
+        return stops
+
+    monkeypatch.setattr(controls, "_stops", overtaken)
+    page = Page(client.post(f"{RUNS}{run.pk}/act/resume/", {"position": position}, follow=True))
+    assert "The run has moved" in page.text("main")
+    assert runs.advance(run).state["item"] == 1
 
 
 def test_a_poll_gets_nothing_until_the_run_changes(client, operator, monkeypatch):

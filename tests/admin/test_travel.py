@@ -1,8 +1,8 @@
 import pytest
 
-from agentflow import reviews, runs, testing
+from agentflow import Retry, reviews, runs, testing
 from agentflow.models import Checkpoint, Run
-from tests.admin.flows import RUNS, mapping, one_step, page_of, routing
+from tests.admin.flows import RUNS, looping, mapping, one_step, page_of, routing
 from tests.bank.models import Ledger
 from tests.inbox.flows import Refund, ask, refunds
 from tests.inbox.reading import Page, read, typed
@@ -123,3 +123,30 @@ def test_two_forks_are_compared_side_by_side(client, waiting):
     forked = runs.advance(runs.fork(waiting.history()[0], {"amount": 700}))
     page = read(client, f"{RUNS}compare/", left=waiting.pk, right=forked.pk)
     assert "Amount 750 700 Reply We are refunding 750 to you. We are refunding 700 to you." in page.text("af-different")
+
+
+@pytest.mark.parametrize("options", [{}, {"retry": Retry(2, delay=600)}], ids=["failed", "backing off"])
+def test_a_step_that_raised_may_have_taken_effect(client, operator, options):
+    def pay():
+        raise ConnectionError
+
+    run = runs.invoke(one_step(pay, atomic=False, **options))
+    page = preview(client, fork_url(run, run.head))
+    assert page.text("af-attempts").startswith("work These steps were attempted")
+    assert "None." not in page.text("af-preview")
+
+
+def test_a_running_step_may_have_taken_effect_though_the_fork_cancels_it(client, operator):
+    run = runs.start(one_step(lambda: None))
+    url = fork_url(run, run.head)
+    assert not preview(client, url).has("af-attempts")
+    Run.objects.update(status="running", leased=True)
+    page = preview(client, url)
+    assert page.text("af-attempts").startswith("work ")
+    assert "It will be cancelled." in page.text("af-preview")
+
+
+def test_an_edit_that_turns_a_route_back_lists_the_repeats(client, operator):
+    run = runs.invoke(looping(), {"size": 1}, pause_after=["turn"])
+    page = preview(client, f"{RUNS}{run.pk}/edit/", {"size": "2"})
+    assert page.text("af-repeats").startswith("turn ")
