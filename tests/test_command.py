@@ -71,6 +71,7 @@ def test_start_queues_a_run_and_prints_only_its_id(db, typed):
         (["start", "expense", "--input", "{amount: 1}"], 2, "not valid JSON"),
         (["start", "expense", "--input", "[" * 100_000], 2, "not valid JSON"),
         (["start", "expense", "--input", "[1]"], 2, "JSON object"),
+        (["start", "expense", "--input", '{"amount": 1.234567890123456789}'], 2, "would be rounded"),
         (["start", "expense", "--input", '{"amount": "lots"}'], 1, "amount"),
         (["start", "expense", "--input", '{"amont": 1}'], 1, "amont"),
         (["list", "--graph", "expanse"], 1, "Did you mean 'expense'?"),

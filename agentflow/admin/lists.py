@@ -69,10 +69,9 @@ class ReadOnlyAdmin(_ModelAdmin):
     list_per_page = 50
     show_facets = admin.ShowFacets.NEVER
     show_full_result_count = False
-    viewers: tuple[str, ...] = ("view_run",)
 
     def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return any(access.may(request.user, codename) for codename in self.viewers)
+        return access.may(request.user, "view_run")
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return False
@@ -200,7 +199,6 @@ class ResponseAdmin(ReadOnlyAdmin):
     ordering = ("-id",)
     search_fields = ("title",)
     sortable_by = ("created_at", "due_at")
-    viewers = ("view_run", "view_pendingresponse")
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[PendingResponse]:
         return access.responses(request.user).defer("shown").prefetch_related("run")

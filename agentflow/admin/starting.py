@@ -85,10 +85,6 @@ def _start(user: Any, graph: str, given: dict[str, Any], options: dict[str, Any]
             pause_before=["*"] if options.get("stepwise") else (),
         )
         # Checked after the verb, which holds the thread's lock until this transaction ends.
-        theirs = Run.objects.filter(parent=None, graph=graph, thread=run.thread, released=False)
-        theirs = theirs.exclude(pk=run.pk).exclude(started_by=user.pk)
-        if access.may(user, "change_run"):
-            theirs = theirs.exclude(pk__in=access.runs(user).values("pk"))
-        if theirs.exists():
+        if access.bar_to_sharing(user, access.neighbours(run)):
             raise Conflict(_("This thread remembers someone else's run, which you may not continue."))
     return run

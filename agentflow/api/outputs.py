@@ -101,6 +101,20 @@ class PendingResponse(Question):
         return found.select_related("run").prefetch_related("decisions")
 
 
+class PendingReceipt(Output):
+    """All that a user is told who may reassign a question, but may not read it. Even its title can hold values."""
+
+    id = UUIDField()
+    status = Choice("ResponseStatus", models.PendingResponse.Status.values)
+
+
+class PendingResult(PendingResponse):
+    """A question, once reassigned. Only the required fields are there for a user who may not read it."""
+
+    def get_fields(self) -> dict[str, Any]:
+        return _requiring_only(PendingReceipt, super().get_fields())
+
+
 class RunReceipt(Output):
     """All that a verb tells a user who may act on a run, but may not read it."""
 
@@ -147,10 +161,13 @@ class RunResult(RunDetail):
     """A run, after a verb. Only the required fields are there for a user who may not read it."""
 
     def get_fields(self) -> dict[str, Any]:
-        fields = super().get_fields()
-        for name, field in fields.items():
-            field.required = name in RunReceipt._declared_fields
-        return fields
+        return _requiring_only(RunReceipt, super().get_fields())
+
+
+def _requiring_only(receipt: type[Output], fields: dict[str, Any]) -> dict[str, Any]:
+    for name, field in fields.items():
+        field.required = name in receipt._declared_fields
+    return fields
 
 
 class Checkpoint(Output):

@@ -3,17 +3,16 @@
 from typing import Any
 
 from django.db import transaction
-from django.db.models import Q, QuerySet
+from django.db.models import QuerySet
 
 from agentflow import access, runs
 from agentflow.api.base import require
-from agentflow.api.errors import Refusal, invalid
+from agentflow.api.errors import Refusal, forbidden, invalid
 from agentflow.api.inputs import typed
 from agentflow.errors import ThreadBusy, _suggest
 from agentflow.graph.registry import GRAPHS
 from agentflow.models import Run
 from agentflow.models.base import alias
-from agentflow.models.run import UNFINISHED
 
 
 def start(user: Any, given: dict[str, Any], idempotency_key: str | None) -> tuple[Run, bool]:
@@ -30,10 +29,10 @@ def start(user: Any, given: dict[str, Any], idempotency_key: str | None) -> tupl
             if not created:
                 _check_sharing(user, Run.objects.filter(pk=run.pk))
             elif thread:
-                neighbours = Run.objects.filter(graph=name, thread=run.thread, parent=None).exclude(pk=run.pk)
-                _check_sharing(user, neighbours.filter(released=False, status__in=(*UNFINISHED, "completed")))
+                _check_sharing(user, access.neighbours(run))
                 if if_busy == "replace":
-                    _check_scope(user, neighbours.filter(status="cancelled", reason__contains=str(run.pk)))
+                    cancelled = Run.objects.filter(graph=name, thread=run.thread, parent=None, status="cancelled")
+                    _check_scope(user, cancelled.filter(reason__contains=str(run.pk)))
     except ThreadBusy as busy:
         holder = Run.objects.filter(pk=busy.run.pk)
         _check_sharing(user, holder)
@@ -53,12 +52,17 @@ def _input(name: str, given: dict[str, Any] | None) -> dict[str, Any]:
 
 
 def _check_sharing(user: Any, sharing: QuerySet[Run]) -> None:
-    others = sharing.filter(~Q(started_by=user.pk))
-    if others.exists():
-        require(user, "change_run", "A thread that someone else's run holds or remembers")
-        _check_scope(user, others)
+    match access.bar_to_sharing(user, sharing):
+        case "permission":
+            raise forbidden("change_run", "A thread that someone else's run holds or remembers")
+        case "scope":
+            raise _in_use()
 
 
 def _check_scope(user: Any, touched: QuerySet[Run]) -> None:
     if touched.exclude(pk__in=access.runs(user).values("pk")).exists():
-        raise Refusal(409, "thread_busy", "This thread is in use. Choose another.")
+        raise _in_use()
+
+
+def _in_use() -> Refusal:
+    return Refusal(409, "thread_busy", "This thread is in use. Choose another.")

@@ -4,7 +4,6 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterable
-from decimal import Decimal, InvalidOperation
 from typing import Any, NoReturn
 
 from django.conf import settings
@@ -15,6 +14,7 @@ from rest_framework.exceptions import ParseError
 from rest_framework.request import Request
 
 from agentflow.api.errors import Refusal, too_large
+from agentflow.api.numbers import Rounded, exact_float
 from agentflow.conf import setting
 
 JSON = "application/json"
@@ -77,7 +77,9 @@ def _check_length(length: int) -> None:
 
 def _decode(stream: Any) -> dict[str, Any]:
     try:
-        data = json.loads(stream.read(), object_pairs_hook=_object, parse_float=_number, parse_constant=_constant)
+        data = json.loads(stream.read(), object_pairs_hook=_object, parse_float=exact_float, parse_constant=_constant)
+    except Rounded as error:
+        raise ParseError(str(error)) from None
     except RecursionError:
         raise ParseError(_TOO_DEEP) from None
     except (ValueError, UnreadablePostError) as error:
@@ -94,17 +96,6 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
         raise ParseError(f"The body gives {name!r:.100} twice. Give it once.")
     return found
-
-
-def _number(text: str) -> float:
-    """A float, unless that would silently round what may be an amount of money."""
-    number = float(text)
-    try:
-        if repr(number) == text or Decimal(text) in (Decimal(repr(number)), Decimal(f"{number:.17g}")):
-            return number
-    except InvalidOperation:  # an exponent that even a Decimal cannot hold
-        pass
-    raise ParseError(f"The number {text:.50} would be rounded. Send it as a string.")
 
 
 def _constant(name: str) -> NoReturn:

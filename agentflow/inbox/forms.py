@@ -10,6 +10,7 @@ from django.core.exceptions import ValidationError
 from django.http import HttpRequest
 from django.utils.translation import gettext_lazy as _
 
+from agentflow import access
 from agentflow.display import conversation
 from agentflow.graph.codec import Codec, dumps
 from agentflow.inbox.fields import ABSENT, ValueField, plainly, tidy
@@ -82,7 +83,10 @@ class CustomAnswer:
         if field.name not in self._values:
             return field.data not in (None, "", [], False)
         if isinstance(field.initial, str) and isinstance(field.data, str):
-            return tidy(field.initial) != tidy(field.data)
+            untouched = {tidy(field.initial)}
+            if isinstance(field.field.widget, forms.widgets.Input):  # a browser drops the line breaks from its value
+                untouched.add(tidy(field.initial).replace("\n", ""))
+            return tidy(field.data) not in untouched
         return field.name in self.form.changed_data
 
 
@@ -130,11 +134,10 @@ class ReassignForm(forms.Form):
 
     def clean_people(self) -> list[Any]:
         names = {name.strip() for name in self.cleaned_data["people"].split(",")} - {""}
-        users: Any = get_user_model()._default_manager
-        found = [user for user in users.filter(**{f"{users.model.USERNAME_FIELD}__in": names}) if user.is_active]
-        if unknown := names - {user.get_username() for user in found}:
+        found = access.active_users(names)
+        if unknown := names - found.keys():
             raise ValidationError(_("No active user is named %s.") % ", ".join(sorted(unknown)))
-        return found
+        return list(found.values())
 
     def clean(self) -> None:
         if not self.errors and not self.chosen():

@@ -13,6 +13,7 @@ from django.utils.translation import gettext as _
 from django.views.decorators.http import require_http_methods
 
 from agentflow import access, reviews
+from agentflow.display import words
 from agentflow.errors import Conflict, InvalidAnswer, NotAllowed, _Misfit
 from agentflow.graph.registry import find_plan
 from agentflow.inbox import listing, question, sites
@@ -121,6 +122,9 @@ def reassign(request: HttpRequest, pk: UUID) -> HttpResponse:
     if not access.may(request.user, "change_pendingresponse"):
         raise PermissionDenied
     pending = get_object_or_404(access.responses(request.user).exclude(kind="interrupt"), pk=pk)
+    # A title can hold the question's values.
+    may_read = access.may(request.user, "view_run") or access.own_responses(request.user).filter(pk=pk).exists()
+    name = pending.title if may_read else _("Question %s") % words.short_id(str(pk))
     form = ReassignForm(request.POST if request.method == "POST" else None)
     if form.is_valid():
         try:
@@ -128,6 +132,6 @@ def reassign(request: HttpRequest, pk: UUID) -> HttpResponse:
         except (Conflict, InvalidAnswer) as error:
             form.add_error(None, str(error))
         else:
-            messages.success(request, _("Reassigned: %s") % pending.title, fail_silently=True)
+            messages.success(request, _("Reassigned: %s") % name, fail_silently=True)
             return redirect("agentflow:inbox")
-    return sites.render(request, "agentflow/reassign.html", {"title": _("Reassign"), "pending": pending, "form": form})
+    return sites.render(request, "agentflow/reassign.html", {"title": _("Reassign"), "name": name, "form": form})

@@ -6,6 +6,7 @@ from datetime import date, timedelta
 from typing import Any
 from uuid import UUID
 
+from agentflow.api.numbers import Rounded, exact_float
 from agentflow.models import Run
 
 
@@ -52,7 +53,9 @@ def name(text: str) -> str:
 
 def json_object(text: str) -> dict[str, Any]:
     try:
-        value = json.loads(text.removeprefix("\ufeff"))
+        value = json.loads(text.removeprefix("\ufeff"), parse_float=exact_float)
+    except Rounded as error:
+        raise ArgumentTypeError(str(error)) from None
     except (ValueError, RecursionError) as error:
         raise ArgumentTypeError(f"this is not valid JSON: {error}") from None
     if not isinstance(value, dict):

@@ -5,7 +5,7 @@ from django.test import Client
 
 from agentflow import reviews, runs, testing
 from agentflow.models import Run
-from tests.admin.flows import RUNS, page_of
+from tests.admin.flows import RUNS, one_step, page_of
 from tests.inbox.flows import refunds
 from tests.inbox.reading import Page, read
 from tests.support.factories import StaffFactory, SuperuserFactory
@@ -130,3 +130,22 @@ def test_the_pages_open_without_time_zones_and_in_another_language(client, setti
     assert read(client, f"/agentflow/inbox/{run.pending.get().pk}/").fields["value-amount"] == "1200.50"
     assert "1.200,50" in read(client, page_of(run)).text("af-state")
     assert "Refund $1200.50?" in read(client, "/agentflow/inbox/").text()
+
+
+def test_the_reassign_page_hides_the_title_from_who_may_not_read_the_question(client, run):
+    client.force_login(StaffFactory(permissions=["change_pendingresponse"]))
+    url = f"/agentflow/inbox/{run.pending.get().pk}/reassign/"
+    assert "Refund $1?" not in read(client, url).text()
+    assert "Refund $1?" not in client.post(url, {"people": "olga"}, follow=True).content.decode()
+    client.force_login(StaffFactory(permissions=["change_pendingresponse", "view_run"]))
+    assert "Refund $1?" in read(client, url).text()
+
+
+def test_someone_elses_cancelled_run_bars_a_thread_at_neither_door(client, operator):
+    graph = one_step(lambda: None, graph_options={"release": False})
+    for thread in ("page", "api"):
+        runs.cancel(runs.start(graph, thread=thread, by=operator))
+    client.force_login(StaffFactory(permissions=["add_run"]))
+    by_page = client.post(f"{RUNS}add/?graph=single", {"thread": "page"})
+    by_api = client.post("/agentflow/api/runs/", {"graph": "single", "thread": "api"}, content_type="application/json")
+    assert (by_page.status_code, by_api.status_code) == (302, 201)

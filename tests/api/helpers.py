@@ -17,7 +17,6 @@ EVERY_PERMISSION = [
     "add_run",
     "change_run",
     "fork_run",
-    "view_pendingresponse",
     "change_pendingresponse",
     "answer_pendingresponse",
 ]

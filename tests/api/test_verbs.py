@@ -144,6 +144,16 @@ def test_a_reassigned_question_can_be_read_but_not_answered_by_who_had_it(api):
     assert carol.post(answer(pending), {"decision": "approve"})["status"] == "answered"
 
 
+def test_reassigning_shows_the_question_only_to_who_may_read_it(api):
+    pending = waiting_payment().pending.get()
+    clerk, url = (
+        Api(UserFactory(username="clerk", permissions=["change_pendingresponse"])),
+        f"pending/{pending.pk}/reassign/",
+    )
+    assert clerk.post(url, {"groups": ["managers"]}) == {"id": str(pending.pk), "status": "open"}
+    assert clerk.post(url, {"users": ["clerk"]}) == clerk.get(f"pending/{pending.pk}/")
+
+
 def test_a_question_is_reassigned_to_a_group(api):
     pending, director = waiting_payment().pending.get(), Api(UserFactory(groups=["directors"]))
     api.post(f"pending/{pending.pk}/reassign/", {"groups": ["directors"]})

@@ -10,6 +10,7 @@ from django.test import Client
 
 from agentflow import Escalate, Ref, reviews, runs, testing
 from agentflow.graph.registry import GRAPHS
+from agentflow.inbox.forms import ReassignForm
 from tests.bank.models import Account, Ledger
 from tests.inbox.flows import Refund, ask, refunds
 from tests.inbox.reading import Page, read, typed
@@ -154,6 +155,25 @@ def test_a_reviews_own_form_is_shown_and_passes_on_only_what_was_touched(client,
     assert refused.count("less than or equal to 800") == 1
     send(client, pending, values={"amount": "700"})
     assert pending.decisions.get().changes == {"amount": 700}
+
+
+class OneLineForm(forms.Form):
+    reply = forms.CharField()
+
+
+@pytest.mark.parametrize(("values", "changes"), [({}, {}), ({"reply": "Acme"}, {"reply": "Acme"})])
+def test_line_breaks_that_a_one_line_field_drops_are_not_a_change(client, manager, values, changes):
+    pending = ask(Refund, {"reply": "Acme\r\n12 High St"}, edit=["reply"], form=OneLineForm)
+    send(client, pending, values=values)
+    assert pending.decisions.get().changes == changes
+
+
+def test_a_word_is_an_unknown_person_where_usernames_are_numbers(manager, monkeypatch):
+    monkeypatch.setattr(type(manager), "USERNAME_FIELD", "id")
+    assert ReassignForm({"people": f"{manager.pk}, bob"}).errors == {"people": ["No active user is named bob."]}
+    form = ReassignForm({"people": str(manager.pk)})
+    assert form.is_valid()
+    assert form.chosen() == [manager]
 
 
 def test_a_question_whose_graph_is_gone_opens_and_loses_nothing(client, manager):

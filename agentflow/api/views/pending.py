@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from django.contrib.auth import get_user_model
 from django.contrib.auth.models import Group
-from django.core.exceptions import ValidationError
 from rest_framework.request import Request
 from rest_framework.response import Response
 
@@ -12,10 +10,9 @@ from agentflow import access, reviews
 from agentflow.api import inputs, paging
 from agentflow.api.base import SIGNED_IN, Route, View, find
 from agentflow.api.errors import invalid
-from agentflow.api.outputs import PendingResponse
+from agentflow.api.outputs import PendingReceipt, PendingResponse, PendingResult
 from agentflow.graph.registry import find_plan
 from agentflow.graph.review import REJECT
-from agentflow.models.audience import is_active
 
 
 class Questions(View):
@@ -49,25 +46,20 @@ class Answer(View):
 
 
 class Reassign(View):
-    @Route("pending_reassign", ("change_pendingresponse",), PendingResponse, body=inputs.Reassign)
+    @Route("pending_reassign", ("change_pendingresponse",), PendingResult, body=inputs.Reassign)
     def post(self, request: Request, id: str) -> Response:
         """Hands an open question to other users or groups."""
         pending = find(access.responses(request.user), id)
         to = [*_users(self.given.get("users", [])), *_groups(self.given.get("groups", []))]
         if not to:
             raise invalid({"users": ["Name at least one user or group."]})
-        return Response(PendingResponse(reviews.reassign(pending, to, by=request.user)).data)
+        handed = reviews.reassign(pending, to, by=request.user)
+        readable = access.own_responses(request.user).filter(pk=handed.pk).exists()
+        return Response((PendingResponse if readable else PendingReceipt)(handed).data)
 
 
 def _users(usernames: list[str]) -> list[Any]:
-    model: Any = get_user_model()
-    try:
-        users = model._default_manager.filter(**{f"{model.USERNAME_FIELD}__in": usernames})
-    except (ValueError, ValidationError):  # the host's usernames are numbers or UUIDs
-        raise invalid({"users": ["These are not all valid usernames."]}) from None
-    return _all_found(
-        "users", "active user", usernames, {str(one.get_username()): one for one in users if is_active(one)}
-    )
+    return _all_found("users", "active user", usernames, access.active_users(usernames))
 
 
 def _groups(names: list[str]) -> list[Any]:
