@@ -40,7 +40,8 @@ def drive(lease: Lease) -> None:
                 run = visit.run
                 if not run.leased or not lease.serves(run.queue) or lease.turn_is_over():
                     break
-            frames.cache.put(visit.frame)
+            if run.status != "completed":
+                frames.cache.put(visit.frame)
             claim.hand_back(run)
         except KeyboardInterrupt:
             claim.hand_back(run)

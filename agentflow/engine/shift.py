@@ -25,7 +25,7 @@ TURN = 0.25  # how long one run keeps a thread while others are waiting for one
 SLICE = 1.0  # how long the host's own tasks wait, when no step is slow
 LONG_SLICE = 5.0  # the same where the broker cannot show them. A worker also notices a shutdown only between shifts
 OVERTIME = 30.0  # how long a shift that slow steps hold open keeps claiming, if the host has nothing waiting
-_QUICKEST_POLL, _SLOWEST_POLL = 0.01, 0.1
+_QUICKEST_POLL, _SLOWEST_POLL, _GATHER = 0.01, 0.1, 0.008
 
 
 _last_ended = 0.0
@@ -50,7 +50,7 @@ class Shift:
         self._closed_at: float | None = None
         self._host_is_waiting = self._is_crowded = self._suspect_has_started = False
         self._suspect: WorkerLease | None = None
-        self._asked_for_help = 0.0
+        self._asked_for_help = self._counted_at = 0.0
 
     def run(self) -> None:
         global _last_ended
@@ -83,6 +83,8 @@ class Shift:
             if not (found or was_busy or self._in_flight) and (self._closed_at is not None or now >= self._stay_until):
                 return
             stirred = self._changed.wait(poll)
+            if stirred and len(self._in_flight) > self._size // 2:
+                time.sleep(_GATHER)  # one claim for several free threads costs much less than one for each
             poll = _QUICKEST_POLL if found or stirred or not self._in_flight else min(poll * 1.5, _SLOWEST_POLL)
 
     def _consider_closing(self) -> None:
@@ -110,8 +112,9 @@ class Shift:
         if not self._may_claim():
             return False
         if room == 0:
-            due = claim.next_due(self._queue)
-            self._note_crowding(due is not None and due <= time.time())
+            if time.monotonic() - self._counted_at > _SLOWEST_POLL:
+                due = claim.next_due(self._queue)
+                self._note_crowding(due is not None and due <= time.time())
             return False
         sweep.unblock_for_shift(room)
         runs = claim.claim(room, queue=self._queue)
@@ -126,7 +129,7 @@ class Shift:
         return bool(runs)
 
     def _note_crowding(self, crowded: bool) -> None:
-        self._is_crowded = crowded
+        self._is_crowded, self._counted_at = crowded, time.monotonic()
         if crowded and Conf.WORKERS > 1 and time.monotonic() - self._asked_for_help > SLICE:
             self._asked_for_help = time.monotonic()
             wake.send(self._queue)
