@@ -80,8 +80,8 @@ def _figures(runs: QuerySet[Run]) -> list[dict[str, Any]]:
         nodes[path].cost += cost or 0
     # A visit that has only failed so far has no checkpoint.
     failing = Run.objects.filter(root__in=latest, attempt__gt=0).exclude(status="completed")
-    for run in failing.only("scope", "node", "attempt", "memo")[:MOST_STEPS]:
-        nodes[run._path(run.node)].failures += run.attempt
+    for run in failing.only("scope", "node", "attempt", "error", "memo")[:MOST_STEPS]:
+        nodes[run._path(run.node)].failures += run.attempt if run.error else 0  # else it was cancelled while running
         nodes[run._path(run.node)].cost += Decimal(loads(run.memo).get("cost", 0))
     return [
         {

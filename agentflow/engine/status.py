@@ -103,6 +103,7 @@ def end(tree: Tree, run: Run, status: str, reason: str) -> None:
     line = [run, *tree.ancestors(run)]
     stopped: dict[str, Any] = {"reason": reason, "due": None, "moving": 0, "ended_at": now, **_UNCLAIMED}
     unfinished = Run.objects.filter(root=run.root_id, status__in=UNFINISHED)
+    tree.set_all(unfinished.filter(leased=True), attempt=F("attempt") + 1)  # it may have acted outside already
     tree.set_all(unfinished, status="cancelled", token=F("token") + 1, **stopped)
     PendingResponse.objects.filter(root=run.root_id, status="open").update(status="withdrawn", closed_at=now)
     for one in line:

@@ -144,6 +144,8 @@ def test_a_running_step_may_have_taken_effect_though_the_fork_cancels_it(client,
     page = preview(client, url)
     assert page.text("af-attempts").startswith("work ")
     assert "It will be cancelled." in page.text("af-preview")
+    runs.cancel(run)
+    assert preview(client, url).text("af-attempts").startswith("work ")
 
 
 def test_an_edit_that_turns_a_route_back_lists_the_repeats(client, operator):
