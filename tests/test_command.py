@@ -141,6 +141,7 @@ def test_show_leads_to_a_runs_children(db):
     run = runs.invoke("content_pipeline", {"topic": "nothing"})
     child = run.children.first()
     assert str(child.pk) in command("show", run.pk)
+    assert "Traceback (most recent call last):" in command("show", run.pk)
     assert re.search(f"Parent +{run.pk}", command("show", child.pk))
 
 

@@ -45,6 +45,8 @@ def run_details(run: Run) -> Iterator[str]:
         "Spent": run.spent and f"{run.spent.normalize():f}",
     }
     yield from table([(name, value) for name, value in facts.items() if value])
+    if run.status == "failed" and run.traceback:
+        yield from ("", *run.traceback.splitlines())
     state = run.head._plain_state() if run.head else {}
     yield from _section("State", [(key, dumps(value)) for key, value in state.items()])
     yield from _section("Open questions", [_question(pending) for pending in run.pending])
