@@ -16,6 +16,8 @@ def prepare(extras: str) -> None:
     if sys.version_info < (3, 11):  # noqa: UP036 - this runs before pip has checked the version
         sys.exit(f"agentflow needs Python 3.11 or later, and this is {sys.version.split()[0]}.")
     os.chdir(ROOT)
+    # pip compiles nothing below. With this set, as many containers have it, each new process would compile Django anew.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     wanted = f"{ROOT} {extras} {(ROOT / 'pyproject.toml').read_text()}"
     installed = VENV / f"installed-{hashlib.sha256(wanted.encode()).hexdigest()[:12]}"
     if installed.exists():
