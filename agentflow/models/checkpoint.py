@@ -82,7 +82,7 @@ class Checkpoint(models.Model):
         return Delta.loads(self.delta).update
 
     def _plain_state(self) -> dict[str, Any]:
-        values = lineage.replay(lineage.line(self.pk, lineage.AT_SNAPSHOT), {})
+        values = lineage.state_at(self.pk)
         if plan := find_plan(self.run.graph, self.run.scope):
             for key in plan.codec.stored.values():
                 if key.reducer is append:
