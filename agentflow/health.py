@@ -3,10 +3,8 @@
 import time
 from dataclasses import dataclass
 
-from django.db.models import Min
-
 from agentflow.conf import setting
-from agentflow.models import Run
+from agentflow.engine.claim import earliest_due
 
 
 @dataclass(frozen=True)
@@ -20,5 +18,5 @@ class Health:
 
 
 def health() -> Health:
-    oldest = Run.objects.filter(due__isnull=False).aggregate(oldest=Min("due"))["oldest"]
+    oldest = min(earliest_due().values(), default=None)
     return Health(0.0 if oldest is None else max(0.0, time.time() - oldest))

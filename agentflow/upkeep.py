@@ -1,13 +1,12 @@
 """The verbs behind `manage.py agentflow sweep`, `check` and `prune`. They are not public."""
 
 import time
-from collections import Counter
 from collections.abc import Iterator
 from datetime import timedelta
 
 from django.utils import timezone
 
-from agentflow.engine import fit, pruning, wake
+from agentflow.engine import claim, fit, pruning, wake
 from agentflow.engine import sweep as sweeper
 from agentflow.models import Run
 from agentflow.models.run import UNFINISHED
@@ -17,10 +16,12 @@ def sweep() -> int:
     """Blocks and frees runs to match this code, and wakes workers. Returns how many runs are overdue."""
     sweeper.block_waiting()
     sweeper.unblock()
-    overdue = Counter(Run.objects.filter(due__lte=time.time()).values_list("queue", flat=True))
-    for queue in overdue:
-        wake.send(queue)
-    return overdue.total()
+    now, overdue = time.time(), 0
+    for queue, due in claim.earliest_due().items():
+        if due <= now:
+            overdue += Run.objects.filter(queue=queue, due__lte=now).count()
+            wake.send(queue)
+    return overdue
 
 
 def misfits() -> Iterator[tuple[Run, str]]:

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import time
 import uuid
 from decimal import Decimal
 from io import StringIO
@@ -171,6 +172,15 @@ def test_sweep_replaces_a_lost_message(transactional_db, expense):
     OrmQ.objects.all().delete()
     assert command("sweep") == "Woke the workers for 1 run.\n"
     assert OrmQ.objects.exists()
+
+
+def test_sweep_wakes_each_queue_that_has_overdue_runs_and_no_other(transactional_db, expense):
+    now = time.time()
+    for queue, due in (("bulk", now - 9), ("bulk", now - 1), ("bulk", now + 900), ("later", now + 900), ("mail", now)):
+        Run.objects.filter(pk=runs.start(expense, {"amount": 1}).pk).update(queue=queue, due=due)
+    OrmQ.objects.all().delete()
+    assert command("sweep") == "Woke the workers for 3 runs.\n"
+    assert sorted(OrmQ.objects.values_list("key", flat=True)) == ["bulk", "mail"]
 
 
 def test_check_fails_for_a_renamed_node_until_it_has_an_alias(db, expense):

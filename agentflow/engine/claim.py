@@ -46,6 +46,15 @@ def next_due(queue: str) -> float | None:
     return found[0][0] if found else None
 
 
+def earliest_due() -> dict[str, float]:
+    """`next_due` for every queue. It hops along the index, and so reads none of the runs that wait for days."""
+    first = "(SELECT {} FROM agentflow_run WHERE due IS NOT NULL {} ORDER BY queue, due LIMIT 1)".format
+    sql = f"""WITH RECURSIVE queues (name) AS (SELECT {first("queue", "")} UNION ALL
+        SELECT {first("queue", "AND queue > name")} FROM queues WHERE name IS NOT NULL)
+    SELECT name, {first("due", "AND queue = name")} FROM queues WHERE name IS NOT NULL"""
+    return dict(db.query(sql, []))
+
+
 def hand_back(run: Run, *, queue: str | None = None) -> None:
     """Gives up a claim between two steps. The run goes to the back of its queue."""
     if not run.leased:

@@ -153,6 +153,6 @@ def test_times_have_an_offset_without_use_tz(api, settings):
 def test_health_fails_when_work_is_not_taken(api):
     assert api.get("health/") == {"ok": True, "overdue": 0}
     runs.start(flows.chat)
-    Run.objects.update(due=time.time() - 3600)
+    Run.objects.filter(pk=runs.start(flows.chat).pk).update(queue="bulk", due=time.time() - 3600)
     body = api.get("health/", 503)
     assert (body["ok"], body["code"]) == (False, "work_not_taken") and body["overdue"] >= 3600
