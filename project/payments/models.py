@@ -7,6 +7,7 @@ class Invoice(models.Model):
     account = models.CharField(max_length=34)
     amount = models.DecimalField(max_digits=12, decimal_places=2)
     disputed = models.BooleanField(default=False)
+    transfer_key = models.CharField(max_length=200, default="", editable=False)  # of the one transfer that may pay it
 
     def __str__(self) -> str:
         return f"Invoice {self.pk} from {self.supplier}"

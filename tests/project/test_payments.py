@@ -86,6 +86,16 @@ def test_a_paid_invoice_is_not_paid_again(managers):
     assert "already been paid" in runs.invoke(payment, {"invoice": Invoice.objects.get()}).error
 
 
+def test_two_runs_that_are_both_approved_pay_an_invoice_once(managers):
+    first = ask_to_pay("10")
+    second = runs.invoke(payment, {"invoice": Invoice.objects.get()})
+    for run in (first, second):
+        reviews.answer(run.pending.get(), by=managers[0])
+    assert (sit_out_retries(first), sit_out_retries(second)) == ("completed", "failed")
+    assert "another run" in second.error
+    assert transfers() == [("A1", 10, 2)]
+
+
 def test_after_two_days_the_directors_are_asked(managers):
     director = StaffFactory(groups=["directors"])
     run = ask_to_pay("10")

@@ -27,6 +27,7 @@ class Migration(migrations.Migration):
                 ("account", models.CharField(max_length=34)),
                 ("amount", models.DecimalField(decimal_places=2, max_digits=12)),
                 ("disputed", models.BooleanField(default=False)),
+                ("transfer_key", models.CharField(default="", editable=False, max_length=200)),
             ],
         ),
         migrations.CreateModel(
