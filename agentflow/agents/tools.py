@@ -17,6 +17,7 @@ from agentflow.agents.messages import Call, Message, Outcome, as_text, failed, r
 from agentflow.agents.schemas import Offer, Parameters, keyword_signature
 from agentflow.conf import setting
 from agentflow.graph.codec import dumps
+from agentflow.graph.policies import is_transient
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")  # what every provider accepts
 _NOT_SHOWN = "The call ran, but its result could not be shown ({})."
@@ -185,7 +186,7 @@ def _recover(own: Callable[[Any], Recover | None] | None, atomic: bool, failure:
     recovery = own(failure) if own else None
     if recovery is None:
         # It may have acted. The model would call again under a new idempotency key, where `runs.retry` keeps the key.
-        is_in_doubt = not atomic and isinstance(failure.error, TimeoutError)
+        is_in_doubt = not atomic and is_transient(failure.error)
         return None if is_in_doubt else report_failure(failure)
     return recovery if recovery._again else Recover.result(_returned(recovery._update))
 

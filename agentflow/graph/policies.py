@@ -88,7 +88,7 @@ class Retry:
         if failures >= self.attempts:
             return False
         verdict = self.classify(error) if self.classify else None
-        return _is_transient(error) if verdict is None else bool(verdict)
+        return is_transient(error) if verdict is None else bool(verdict)
 
     def _backoff(self, failures: int, chance: float) -> float:
         """The wait after this many failures. `chance`, from 0 to 1, takes up to a quarter off it."""
@@ -96,7 +96,7 @@ class Retry:
         return min(seconds(self.delay, "delay") * growth, seconds(self.max_delay, "max_delay")) * (1 - chance / 4)
 
 
-def _is_transient(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     status = getattr(error, "status_code", None) or getattr(getattr(error, "response", None), "status_code", None)
     if isinstance(status, int):
         return status in (408, 429) or 500 <= status < 600

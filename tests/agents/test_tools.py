@@ -7,6 +7,7 @@ from functools import partial, wraps
 from typing import Annotated, Literal
 
 import pytest
+import requests
 from pydantic import BaseModel, Field
 from pydantic_ai.messages import ModelResponse, ToolCallPart
 
@@ -189,6 +190,30 @@ def test_an_outside_call_that_timed_out_fails_the_run_and_is_retried_under_its_k
     assert (run.status, len(model.requests)) == ("failed", 1)
     assert runs.advance(runs.retry(run)).status == "completed"
     assert (keys, model.heard()) == ([keys[0]] * 2, ["Done."])
+
+
+def http_error(status):
+    response = requests.Response()
+    response.status_code = status
+    return requests.HTTPError(response=response)
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "model_calls"),
+    [
+        (requests.ReadTimeout(), "failed", 1),
+        (ConnectionResetError(), "failed", 1),
+        (http_error(504), "failed", 1),
+        (http_error(402), "completed", 2),
+        (ValueError(), "completed", 2),
+    ],
+)
+def test_the_model_hears_of_an_outside_failure_only_if_its_outcome_is_known(error, status, model_calls):
+    def pay():
+        raise error
+
+    model = Script(call("pay"), "Done")
+    assert (invoke(model, tools=[Tool(pay, atomic=False)]).status, len(model.requests)) == (status, model_calls)
 
 
 @pytest.mark.parametrize(
