@@ -83,6 +83,8 @@ def _taken(visit: Visit, node: Node) -> tuple[Delta, dict[str, Any]]:
         if (is_stored and key.annotation == ours.keys[source].annotation) or (key.transient and not callable(source)):
             take[name] = source
             continue
+        if not key.transient:  # with or without a value: an approval may rest on its absence
+            delta.sources[name] = visit.plan.stored_keys(parameters(source)) if callable(source) else [source]
         try:
             value = evaluate(source, view) if callable(source) else view[source]
         except MissingInput:
@@ -91,12 +93,11 @@ def _taken(visit: Visit, node: Node) -> tuple[Delta, dict[str, Any]]:
             transients[name] = value
         else:
             delta.set[name] = key.encode(value, load_rows)
-            delta.sources[name] = visit.plan.stored_keys(parameters(source)) if callable(source) else [source]
     for name, given_to in visit.plan.gives(node).items():  # a change to it would reach that key too
         if take.get(name) != given_to:
             delta.sources.setdefault(name, []).append(given_to)
     if node.approval:
-        delta.guards = [*take, *delta.set]
+        delta.guards = list(visit.plan.takes(node))
     return delta, transients
 
 

@@ -188,6 +188,17 @@ def test_a_subgraphs_key_that_is_given_to_an_approved_key_cannot_be_edited():
     assert 4900 not in paid()
 
 
+@every_change
+@pytest.mark.parametrize("source", ["amount", lambda amount: amount], ids=["by name", "computed"])
+@pytest.mark.parametrize("gated", [True, False], ids=["gate", "review before"])
+def test_a_key_that_was_approved_with_no_value_cannot_get_one_in_a_subgraph(change, source, gated):
+    options = {"takes": {"amount": source}, "gives": {}, **({"approval": Review("OK?")} if gated else {})}
+    graph = flow("first" if gated else SHOWN, node("sub", chain("inner"), **options))
+    run = decide(runs.invoke(graph, pause_before=["inner"]))
+    with pytest.raises(Conflict, match="'amount' cannot change here"):
+        change(run.children.get(), {"amount": 4900})
+
+
 def test_an_edit_of_a_finished_branch_does_not_ride_on_a_sibling_that_is_yet_to_be_asked():
     run = runs.invoke(fan([node("nap", Sleep(60)), SHOWN], ["b"], join=pay), {"amount": 900})
     with suppress(Conflict):
