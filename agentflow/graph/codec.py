@@ -25,7 +25,7 @@ Load = Callable[[type[Model], Collection[Any]], Mapping[Any, Model]]
 
 RESERVED = ("state", "ctx")
 MAX_NESTING = 150  # pydantic's parser stops at 200, and a stored value sits a few levels down
-_HUGE_DECIMAL = re.compile(rb'\dE[+-]\d{4,}"')
+_HUGE_EXPONENT = re.compile(rb'\dE[+-]\d{4,}"')
 _CONFIG = ConfigDict(ser_json_inf_nan="constants", ser_json_bytes="base64", val_json_bytes="base64")
 
 
@@ -73,7 +73,8 @@ class Key:
             raise self._invalid(
                 "it would not come back equal from storage. Declare the exact type of each part, in place of Any"
             )
-        if self._holds_decimals and _HUGE_DECIMAL.search(text):
+        may_be_huge = self._holds_decimals and _HUGE_EXPONENT.search(text)  # or it is text, such as "7E-2024"
+        if may_be_huge and _has_huge_decimal(self.adapter.dump_python(typed, warnings=False)):
             raise self._invalid("a decimal's exponent has more than three digits")  # printing it could fill the memory
         plain = loads(text)[0]
         if text.count(b"[") + text.count(b"{") > MAX_NESTING and _deeper_than(MAX_NESTING, plain):
@@ -242,6 +243,13 @@ def _same(a: Any, b: Any) -> bool:
     return dataclasses.is_dataclass(a) and all(
         _same(getattr(a, field.name), getattr(b, field.name)) for field in dataclasses.fields(a)
     )
+
+
+def _has_huge_decimal(value: Any) -> bool:
+    if isinstance(value, Decimal):
+        return abs(value.adjusted()) > 999
+    parts = value.items() if isinstance(value, Mapping) else value
+    return isinstance(parts, Collection) and not isinstance(parts, str | bytes) and any(map(_has_huge_decimal, parts))
 
 
 def _deeper_than(limit: int, plain: Any) -> bool:

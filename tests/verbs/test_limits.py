@@ -1,5 +1,7 @@
 """The stated limits, and how storage and work grow."""
 
+from decimal import Decimal
+
 import pytest
 from django.apps import apps
 from django.db import connection
@@ -7,7 +9,7 @@ from django.test.utils import CaptureQueriesContext
 
 from agentflow import END, START, InvalidAnswer, InvalidState, runs
 from agentflow.models import Run
-from tests.verbs.kit import ask, build, chain, decide, deploy, each, flow, node, paid, pay, sets
+from tests.verbs.kit import ask, build, chain, decide, deploy, each, flow, node, paid, pay, sets, state_of
 
 pytestmark = pytest.mark.django_db
 KB, MB = "k" * 1000, "m" * 1_000_000
@@ -103,3 +105,11 @@ def test_queries_grow_no_faster_than_the_work(shape):
 def test_a_decimal_too_long_to_print_is_refused(amount):
     with pytest.raises(InvalidState, match=r"'amount'.*exponent"):
         runs.start(flow("a"), {"amount": amount})
+
+
+def test_only_a_decimal_is_refused_for_its_exponent():
+    graph = flow("a", state=state_of(receipts=list[dict[str, Decimal]]))
+    receipts = [{"7E-2024": Decimal("1e999"), "3F2504E0-4F89-41D3-9A0E-030582330155": Decimal(5)}]
+    assert runs.invoke(graph, {"receipts": receipts}).state["receipts"] == receipts
+    with pytest.raises(InvalidState, match="exponent"):
+        runs.start(graph, {"receipts": [{"a": Decimal("1e1000")}]})
