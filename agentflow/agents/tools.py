@@ -167,7 +167,8 @@ def _shown(value: Any) -> str:
         text = as_text(value)
     except Exception as error:
         return _NOT_SHOWN.format(type(error).__name__)
-    return _NOT_SHOWN.format("too large") if len(dumps(text).encode()) > setting("MAX_STATE_BYTES") else text
+    room = setting("MAX_STATE_BYTES") // 4  # the state holds it twice, beside the call
+    return _NOT_SHOWN.format("too large") if len(dumps(text).encode()) > room else text
 
 
 async def _returned_later(result: Awaitable[Any]) -> dict[str, Any]:
@@ -186,7 +187,8 @@ def _recover(own: Callable[[Any], Recover | None] | None, atomic: bool, failure:
     recovery = own(failure) if own else None
     if recovery is None:
         # It may have acted. The model would call again under a new idempotency key, where `runs.retry` keeps the key.
-        is_in_doubt = not atomic and is_transient(failure.error)
+        # So may an earlier attempt, whatever this one met.
+        is_in_doubt = not atomic and (failure.attempt > 1 or is_transient(failure.error))
         return None if is_in_doubt else report_failure(failure)
     return recovery if recovery._again else Recover.result(_returned(recovery._update))
 

@@ -216,6 +216,16 @@ def test_the_model_hears_of_an_outside_failure_only_if_its_outcome_is_known(erro
     assert (invoke(model, tools=[Tool(pay, atomic=False)]).status, len(model.requests)) == (status, model_calls)
 
 
+def test_a_refusal_does_not_settle_an_earlier_attempt_that_timed_out():
+    def pay(ctx):
+        raise requests.ReadTimeout() if ctx.attempt == 1 else http_error(409)
+
+    model = Script(call("pay"), "Done")
+    run = invoke(model, tools=[Tool(pay, atomic=False, retry=Retry(3, delay=0))])
+    assert (run.status, len(model.requests)) == ("failed", 1)
+    assert "HTTPError" in run.error
+
+
 @pytest.mark.parametrize(
     ("options", "told"),
     [
@@ -232,7 +242,9 @@ def test_a_timeout_that_rolled_back_or_was_handled_goes_to_the_model(options, to
     assert model.heard() == [told]
 
 
-@pytest.mark.parametrize("result", [{"receipt": b"\xff"}, "x" * 20_000], ids=["not text", "too large"])
+@pytest.mark.parametrize(
+    "result", [{"receipt": b"\xff"}, "x" * 20_000, "x" * 6_000], ids=["not text", "too large", "too large twice"]
+)
 def test_a_result_that_cannot_be_shown_is_not_a_failure(settings, result):
     settings.AGENTFLOW = {"MAX_STATE_BYTES": 10_000}
     model = Script(call("pay"), "Done")
