@@ -96,6 +96,14 @@ def test_two_runs_that_are_both_approved_pay_an_invoice_once(managers):
     assert transfers() == [("A1", 10, 2)]
 
 
+def test_nobody_is_asked_about_an_invoice_that_a_cancelled_run_may_have_paid(managers):
+    run = ask_to_pay("10")
+    reviews.answer(run.pending.get(), by=managers[0])
+    runs.cancel(runs.advance(run))  # the gateway's first reply is lost
+    again = runs.invoke(payment, {"invoice": Invoice.objects.get()})
+    assert (again.status, "another run" in again.error) == ("failed", True)
+
+
 def test_after_two_days_the_directors_are_asked(managers):
     director = StaffFactory(groups=["directors"])
     run = ask_to_pay("10")
