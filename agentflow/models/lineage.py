@@ -11,7 +11,7 @@ from agentflow.graph.state import Delta, fold
 from agentflow.models.base import alias
 
 _BATCH = 500
-AT_SNAPSHOT, AT_INPUT, AT_BEGINNING = "line.snapshot IS NULL", "line.kind <> 'input'", "1 = 1"
+AT_SNAPSHOT, AT_INPUT = "line.snapshot IS NULL", "line.kind <> 'input'"
 
 
 class Link(NamedTuple):
