@@ -26,6 +26,7 @@ from agentflow.inbox import question, sites
 from agentflow.models import PendingResponse, Run, Tag
 
 MOST_AT_ONCE = 100
+_FEW = 500
 _ID = re.compile(r"[0-9a-fA-F-]{8,36}")
 
 if TYPE_CHECKING:
@@ -113,6 +114,8 @@ class RunAdmin(ReadOnlyAdmin):
         found, _repeats = super().get_search_results(request, queryset, search_term)
         if _ID.fullmatch(text := search_term.strip()):
             found |= queryset.filter(id__iendswith=text)
+        if text and len(matches := list(found.order_by().values_list("pk", flat=True)[: _FEW + 1])) <= _FEW:
+            found = queryset.filter(pk__in=matches)  # or the count and the page would each scan the table
         return found, False
 
     def has_add_permission(self, request: HttpRequest) -> bool:

@@ -24,6 +24,16 @@ def test_the_list_holds_top_level_runs_and_finds_them_by_thread_status_or_id(cli
     assert threads(q=str(mapped.pk)) == threads(q=str(mapped.pk)[-8:]) == ["alpha"]
 
 
+@pytest.mark.parametrize("few", [1, 2, 3])
+def test_a_search_finds_every_match_whether_they_are_few_or_many(client, operator, monkeypatch, few):
+    monkeypatch.setattr("agentflow.admin.lists._FEW", few)
+    graph, threads = refunds(), ["lot-1", "lot-2", "other", "lot-3"]
+    for thread in threads:
+        runs.invoke(graph, {"amount": 1}, thread=thread)
+    listed = read(client, RUNS, q="lot").text("result_list").split()
+    assert [word for word in listed if word in threads] == ["lot-3", "lot-2", "lot-1"]
+
+
 @pytest.mark.parametrize("path", ["run/", "pendingresponse/", "tag/", "run/overview/", "run/overview/?graph=refund"])
 def test_more_rows_take_no_more_queries(client, operator, path):
     graph, counts = refunds(), []
