@@ -1,8 +1,12 @@
 """Times the pages on a large database: `python -m tests.benchmarks.pages [sqlite|postgres]`.
 
-It holds 100,000 runs, 10,000 of them with an open question, and one run of 5,000 checkpoints. The engine makes the
-long run and one run of each other sort, whose rows are then copied under new ids. A time covers the whole request
-through Django's test client, with rendering and without a network. It exits with 1 if a median passes 300 ms.
+It holds 100,000 runs, 10,000 of them with an open question, and one run of 5,000 checkpoints. Equal shares of the
+questions are put to a group, to a named person, to whoever has the permission, and to a group after an edit and one
+approval of two. All are in the inbox of the user who loads the pages, one of 5,000 users.
+
+The engine makes the long run and one run of each other sort, whose rows are then copied under new ids. A time covers
+the whole request through Django's test client, with rendering and without a network. It exits with 1 if a median
+passes 300 ms.
 """
 
 import os
@@ -20,12 +24,14 @@ from tests.support.databases import postgres_database, sqlite_database
 from tests.support.postgres import PostgresServer
 
 RUNS, QUESTIONS, CHECKPOINTS, REPEATS, LIMIT_MS = 100_000, 10_000, 5_000, 9, 300
-BATCH = 1000
+USERS, BATCH = 5_000, 1000
 
 
 def graphs():
     from decimal import Decimal
     from typing import Annotated, TypedDict
+
+    from django.contrib.auth import get_user_model
 
     from agentflow import END, START, Graph, Review, append, register
 
@@ -34,18 +40,25 @@ def graphs():
         turns: int
         log: Annotated[list[str], append]
 
-    ask = Review("Pay ${amount}?", edit=["amount"], when=lambda amount: amount > 100, assign="managers",
-                 allow_starter=False, deadline=timedelta(days=30))  # fmt: skip
-    payment = Graph("payment", State, inputs=["amount"])
-    payment.add("check", lambda: {"log": ["checked"]})
-    payment.add("pay", lambda amount: {"log": ["paid"]}, approval=ask)
-    payment.edge(START, "check", "pay", END)
+    for name, how in {
+        "payment": {"assign": "managers"},
+        "named": {"assign": lambda: get_user_model().objects.filter(is_superuser=True)},
+        "unassigned": {},
+        "seconded": {"assign": "managers", "quorum": 2},
+    }.items():
+        ask = Review("Pay ${amount}?", edit=["amount"], when=lambda amount: amount > 100, allow_starter=False,
+                     deadline=timedelta(days=30), **how)  # fmt: skip
+        graph = Graph(name, State, inputs=["amount"])
+        graph.add("check", lambda: {"log": ["checked"]})
+        graph.add("pay", lambda amount: {"log": ["paid"]}, approval=ask)
+        graph.edge(START, "check", "pay", END)
+        register(graph)
 
     long = Graph("long", State, max_steps=2 * CHECKPOINTS)
     long.add("turn", lambda turns=0: {"turns": turns + 1, "log": [f"Turn {turns} went well."]})
     long.edge(START, "turn")
     long.route("turn", lambda turns: END if turns == CHECKPOINTS else "turn", ["turn", END])
-    return register(payment), register(long)
+    register(long)
 
 
 def multiply(run, count):
@@ -54,10 +67,11 @@ def multiply(run, count):
     from agentflow.models.assignee import Assignee
     from agentflow.models.base import new_id
     from agentflow.models.decision import Decision
+    from agentflow.models.editor import Editor
     from agentflow.models.event import Event
 
     roots = {Run: "root", Checkpoint: "root", Event: "root", PendingResponse: "root", Tag: "run"}
-    roots |= {Assignee: "pending__root", Decision: "pending__root"}
+    roots |= {Assignee: "pending__root", Decision: "pending__root", Editor: "root"}
     rows = {model: list(model.objects.filter(**{root: run}).order_by("pk").values()) for model, root in roots.items()}
     ids = [row["id"] for found in rows.values() for row in found if isinstance(row["id"], UUID)]
     for done in range(0, count, BATCH):
@@ -78,28 +92,36 @@ def multiply(run, count):
 
 
 def fill():
+    from django.contrib.auth import get_user_model
     from django.db import connection, transaction
 
     from agentflow import reviews, runs
     from tests.support.factories import SuperuserFactory, UserFactory
 
-    payment, long = graphs()
+    graphs()
+    get_user_model().objects.bulk_create(UserFactory.build_batch(USERS - 22))
     manager, clerk = SuperuserFactory(groups=["managers"]), UserFactory()
-    UserFactory.create_batch(20, groups=["managers"])
-    small, decided, waiting = (
-        runs.invoke(payment, {"amount": amount}, thread=thread, by=clerk)
-        for thread, amount in (("small", 5), ("decided", 500), ("waiting", 500))
-    )
+    editor, approver, *_ = UserFactory.create_batch(20, groups=["managers"])
+
+    def start(graph, thread, amount=500):
+        return runs.invoke(graph, {"amount": amount}, thread=thread, by=clerk)
+
+    small, decided = start("payment", "small", 5), start("payment", "decided")
     reviews.answer(decided.pending.get(), by=manager)
     runs.advance(decided)
+    waiting = [start(graph, "waiting") for graph in ("payment", "named", "unassigned", "seconded")]
+    seconded = runs.advance(runs.edit(waiting[-1], {"amount": 600}, by=editor))
+    reviews.answer(seconded.pending.get(), by=approver)
     with transaction.atomic():
         multiply(small, RUNS - 2 * QUESTIONS - 2)
         multiply(decided, QUESTIONS - 1)
-        multiply(waiting, QUESTIONS - 1)
-    looped = runs.invoke(long, thread="long")
+        for run in waiting:
+            multiply(run, QUESTIONS // len(waiting) - 1)
+    looped = runs.invoke("long", thread="long")
+    assert reviews.waiting_for(manager).count() == QUESTIONS
     with connection.cursor() as cursor:
         cursor.execute("ANALYZE")
-    return manager, waiting, looped
+    return manager, waiting[0], looped
 
 
 def addresses(waiting, looped):
@@ -116,7 +138,9 @@ def addresses(waiting, looped):
         "Run list, filtered": f"{admin}run/?status__exact=waiting&graph=payment",
         "Run list, search": f"{admin}run/?q=small-4242",
         "Response list": f"{admin}pendingresponse/",
+        "Response list, nobody can answer": f"{admin}pendingresponse/?answerers=nobody",
         "Tag list": f"{admin}tag/",
+        "Tag list, search": f"{admin}tag/?q=small-4242",
         "Overview": f"{admin}run/overview/",
         "Overview of a graph": f"{admin}run/overview/?graph=payment",
         "Waiting run": f"{admin}run/{waiting.pk}/change/",
