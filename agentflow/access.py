@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from django.contrib.auth import get_user_model
 from django.core.exceptions import ValidationError
-from django.db.models import QuerySet
+from django.db.models import Exists, OuterRef, QuerySet
 
 from agentflow import reviews
 from agentflow.models import Checkpoint, PendingResponse, Run, Tag, audience
@@ -44,6 +44,13 @@ def own_responses(user: Any) -> QuerySet[PendingResponse]:
     return responses(user).filter(audience.addressed_to(user, ever=True) | audience.decided_by(user))
 
 
+def decided(user: Any) -> QuerySet[PendingResponse]:
+    """Those of `own_responses` that are settled, or that this user has approved."""
+    if not audience.is_active(user):
+        return PendingResponse.objects.none()
+    return responses(user).filter(audience.done_with(user))
+
+
 def waiting(user: Any) -> QuerySet[PendingResponse]:
     """The responses that this user may answer now."""
     return reviews.waiting_for(user).filter(in_scope(user, "root"))
@@ -60,7 +67,11 @@ def bar_to_sharing(user: Any, sharing: QuerySet[Run]) -> Literal["permission", "
     theirs = sharing.exclude(started_by=user.pk)
     if not may(user, "change_run"):
         return "permission" if theirs.exists() else None
-    return "scope" if theirs.exclude(pk__in=runs(user).values("pk")).exists() else None
+    return "scope" if any_hidden(user, theirs) else None
+
+
+def any_hidden(user: Any, among: QuerySet[Run]) -> bool:
+    return among.filter(~Exists(runs(user).filter(pk=OuterRef("pk")))).exists()
 
 
 def active_users(usernames: Iterable[str]) -> dict[str, Any]:

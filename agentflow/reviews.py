@@ -24,7 +24,7 @@ def waiting_for(user: Any) -> QuerySet[PendingResponse]:
     if not audience.is_active(user):
         return PendingResponse.objects.none()
     theirs = PendingResponse.objects.filter(audience.addressed_to(user), status="open", run__status="waiting")
-    return theirs.exclude(audience.decided_by(user)).order_by("created_at", "id")
+    return theirs.filter(~audience.decided_by(user)).order_by("created_at", "id")
 
 
 def get(graph: Graph | str, thread: str, key: str) -> PendingResponse:

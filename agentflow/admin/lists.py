@@ -17,16 +17,18 @@ from django.utils.translation import ngettext
 
 from agentflow import access, runs
 from agentflow.admin import controls, overview, run_page, starting, travel
-from agentflow.admin.alerts import alerts, unanswerable
+from agentflow.admin.alerts import alerts
 from agentflow.admin.common import find, thread_name, url
 from agentflow.display import words
 from agentflow.errors import AgentflowError
 from agentflow.graph.registry import GRAPHS
 from agentflow.inbox import question, sites
 from agentflow.models import PendingResponse, Run, Tag
+from agentflow.models.unanswerable import unanswerable
 
 MOST_AT_ONCE = 100
-_FEW = 500
+MOST_LISTED_STUCK = 1000
+_MOST_MATCHES_KEPT = 500
 _ID = re.compile(r"[0-9a-fA-F-]{8,36}")
 
 if TYPE_CHECKING:
@@ -42,17 +44,13 @@ def _badge(tone: str, text: Any) -> str:
 class GraphFilter(admin.SimpleListFilter):
     """Lists the registered graphs, since asking the table would read all of it. Search finds the others."""
 
-    title, parameter_name, field = _("workflow"), "graph", "graph"
+    title, parameter_name = _("workflow"), "graph"
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
         return [(name, words.label(name)) for name in sorted({*GRAPHS, *filter(None, [self.value()])})]
 
     def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
-        return queryset.filter(**{self.field: name.replace("\x00", "")}) if (name := self.value()) else queryset
-
-
-class RunGraphFilter(GraphFilter):
-    field = "run__graph"
+        return queryset.filter(graph=name.replace("\x00", "")) if (name := self.value()) else queryset
 
 
 class UnanswerableFilter(admin.SimpleListFilter):
@@ -62,7 +60,13 @@ class UnanswerableFilter(admin.SimpleListFilter):
         return [("nobody", _("Nobody"))]
 
     def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
-        return unanswerable(queryset).order_by(*queryset.query.order_by) if self.value() else queryset
+        if not self.value():
+            return queryset
+        stuck = unanswerable(request.user, MOST_LISTED_STUCK + 1)
+        if len(stuck) > MOST_LISTED_STUCK:
+            text = _("Only the oldest %s questions that nobody can answer are searched and listed.")
+            messages.warning(request, text % words.number(MOST_LISTED_STUCK))
+        return queryset.filter(pk__in=[pk for pk, _title in stuck[:MOST_LISTED_STUCK]])
 
 
 class ReadOnlyAdmin(_ModelAdmin):
@@ -94,7 +98,15 @@ class ReadOnlyAdmin(_ModelAdmin):
         return super().changelist_view(request, page | (extra_context or {}))
 
     def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> tuple[Any, bool]:
-        return super().get_search_results(request, queryset, search_term.replace("\x00", "")[:200])
+        if not (text := search_term.replace("\x00", "")[:200].strip()):
+            return queryset, False
+        found = self._matching(request, queryset, text)
+        # No index serves a search. Keeping its matches saves the count and the page from each scanning the table.
+        matches = list(found.order_by().values_list("pk", flat=True)[: _MOST_MATCHES_KEPT + 1])
+        return (found if len(matches) > _MOST_MATCHES_KEPT else queryset.filter(pk__in=matches)), False
+
+    def _matching(self, request: HttpRequest, queryset: QuerySet[Any], text: str) -> QuerySet[Any]:
+        return super().get_search_results(request, queryset, text)[0]
 
 
 class RunAdmin(ReadOnlyAdmin):
@@ -110,13 +122,9 @@ class RunAdmin(ReadOnlyAdmin):
     def get_queryset(self, request: HttpRequest) -> QuerySet[Run]:
         return access.runs(request.user).filter(parent=None).defer("traceback", "memo").prefetch_related("started_by")
 
-    def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> tuple[Any, bool]:
-        found, _repeats = super().get_search_results(request, queryset, search_term)
-        if _ID.fullmatch(text := search_term.strip()):
-            found |= queryset.filter(id__iendswith=text)
-        if text and len(matches := list(found.order_by().values_list("pk", flat=True)[: _FEW + 1])) <= _FEW:
-            found = queryset.filter(pk__in=matches)  # or the count and the page would each scan the table
-        return found, False
+    def _matching(self, request: HttpRequest, queryset: QuerySet[Run], text: str) -> QuerySet[Run]:
+        found = super()._matching(request, queryset, text)
+        return found | queryset.filter(id__iendswith=text) if _ID.fullmatch(text) else found
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return access.may(request.user, "add_run")
@@ -158,7 +166,7 @@ class RunAdmin(ReadOnlyAdmin):
 
     @admin.display(description=_("status"))
     def state(self, run: Run) -> str:
-        return _badge(run.status, run.get_status_display())
+        return _badge(run.status, Run.Status(run.status).label)
 
     @admin.display(description=_("reason"))
     def why(self, run: Run) -> str:
@@ -198,13 +206,13 @@ class RunAdmin(ReadOnlyAdmin):
 
 class ResponseAdmin(ReadOnlyAdmin):
     list_display = ("title", "workflow", "state", "created_at", "due_at")
-    list_filter = ("status", "kind", RunGraphFilter, UnanswerableFilter)
+    list_filter = ("status", "kind", GraphFilter, UnanswerableFilter)
     ordering = ("-id",)
     search_fields = ("title",)
     sortable_by = ("created_at", "due_at")
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[PendingResponse]:
-        return access.responses(request.user).defer("shown").prefetch_related("run")
+        return access.responses(request.user).defer("shown")
 
     def change_view(
         self, request: HttpRequest, object_id: str, form_url: str = "", extra_context: Any = None
@@ -220,7 +228,7 @@ class ResponseAdmin(ReadOnlyAdmin):
 
     @admin.display(description=_("workflow"))
     def workflow(self, pending: PendingResponse) -> str:
-        return words.label(pending.run.graph)
+        return words.label(pending.graph)
 
     @admin.display(description=_("status"))
     def state(self, pending: PendingResponse) -> str:

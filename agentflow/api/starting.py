@@ -60,7 +60,7 @@ def _check_sharing(user: Any, sharing: QuerySet[Run]) -> None:
 
 
 def _check_scope(user: Any, touched: QuerySet[Run]) -> None:
-    if touched.exclude(pk__in=access.runs(user).values("pk")).exists():
+    if access.any_hidden(user, touched):
         raise _in_use()
 
 

@@ -64,7 +64,7 @@ def _check_answerer(pending: PendingResponse, by: Any) -> None:
     row = PendingResponse.objects.filter(pk=pending.pk)
     is_open = pending.status == "open"
     if by is not None and not row.filter(audience.addressed_to(by, ever=not is_open)).exists():
-        barred = row.filter(audience.barred(by)).exists()
+        barred = not row.filter(audience.not_barred(by)).exists()
         why = "whoever started, edited or forked the run may not answer it" if barred else "it is not put to them"
         raise NotAllowed(f"{by.get_username()} cannot answer this question: {why}.")
     check_open(pending)

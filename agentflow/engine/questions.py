@@ -122,6 +122,8 @@ def ask(
     pending = PendingResponse.objects.create(
         run_id=run.pk,
         root_id=run.root_id,
+        graph=run.graph,
+        started_by_id=tree.root.started_by_id,
         key=question.key,
         path=run._path(run.node),
         kind=question.kind,
@@ -136,7 +138,7 @@ def ask(
         replaces=replaces,
     )
     if replaces and keep_assignees:
-        kept = replaces.assignees.values("user_id", "group", "current")
+        kept = replaces.assignees.values("user_id", "group", "by_permission", "current")
         Assignee.objects.bulk_create(Assignee(pending=pending, **row) for row in kept)
     else:
         _assign(pending, question.assignees)
@@ -166,10 +168,9 @@ def pause(tree: Tree, run: Run, reason: str) -> None:
 def hand_over(tree: Tree, run: Run, pending: PendingResponse, to: dict[str, list[str]], terms: Terms) -> None:
     """Puts an open question to others. Those who had it may still read it."""
     pending.assignees.update(current=False)
-    _assign(pending, to)
-    pending.was_unassigned |= pending.audience == "permission"
     pending.audience, pending.terms = "assigned", terms.dumps()
-    pending.save(update_fields=["audience", "was_unassigned", "terms", "due_at"])
+    pending.save(update_fields=["audience", "terms", "due_at"])
+    _assign(pending, to)
     announce(tree, run, pending, **{terms.handed: {"users": to["users"], "groups": to["groups"]}})
 
 
@@ -177,6 +178,8 @@ def _assign(pending: PendingResponse, to: dict[str, list[str]]) -> None:
     users = get_user_model()._base_manager.db_manager(pending._state.db).filter(pk__in=to.get("users", ()))
     rows = [Assignee(pending=pending, user_id=pk) for pk in users.values_list("pk", flat=True)]
     rows += [Assignee(pending=pending, group=name) for name in dict.fromkeys(to.get("groups", ()))]
+    if pending.audience == "permission":
+        rows.append(Assignee(pending=pending, by_permission=True))
     Assignee.objects.bulk_create(rows)
 
 

@@ -14,7 +14,7 @@ from django.views.decorators.http import require_safe
 from agentflow import access
 from agentflow.display import words
 from agentflow.inbox import question, sites
-from agentflow.models import PendingResponse, audience
+from agentflow.models import PendingResponse
 from agentflow.models.decision import Decision
 
 PAGE_SIZE = 25
@@ -27,8 +27,7 @@ def waiting(user: Any) -> Responses:
 
 
 def _decided(user: Any) -> Responses:
-    settled = Q(status__in=("answered", "expired")) | audience.decided_by(user)
-    return access.own_responses(user).filter(settled).order_by(F("closed_at").desc(nulls_first=True), "-id")
+    return access.decided(user).order_by(F("closed_at").desc(nulls_first=True), "-id")
 
 
 def filters(request: HttpRequest) -> dict[str, str]:
@@ -42,7 +41,7 @@ def query(request: HttpRequest) -> str:
 
 
 def _matching(chosen: dict[str, str]) -> Q:
-    wanted = Q(run__graph=chosen["workflow"]) if "workflow" in chosen else Q()
+    wanted = Q(graph=chosen["workflow"]) if "workflow" in chosen else Q()
     for word in chosen.get("q", "").split()[:10]:
         wanted &= Q(title__icontains=word) | Q(description__icontains=word)
     return wanted
@@ -66,20 +65,20 @@ def inbox(request: HttpRequest) -> HttpResponse:
     tab = "decided" if request.GET.get("tab") == "decided" else "waiting"
     lists, chosen = {"waiting": waiting(request.user), "decided": _decided(request.user)}, filters(request)
     # Each pass over a long list is slow, so one gives the tab's count, its workflows and the number that match.
-    grouped = lists[tab].order_by().values_list("run__graph")
+    grouped = lists[tab].order_by().values_list("graph")
     tallies = list(grouped.annotate(Count("pk"), matches=Count("pk", filter=_matching(chosen) or None)))
     total = sum(count for _graph, count, _matches in tallies)
     counts = {name: total if name == tab else found.count() for name, found in lists.items()}
     paginator = Paginator(lists[tab].filter(_matching(chosen)).values_list("pk", flat=True), PAGE_SIZE)
     vars(paginator)["count"] = sum(matches for _graph, _count, matches in tallies)
     page = paginator.get_page(request.GET.get("page"))
-    rows = PendingResponse.objects.select_related("run").defer("shown").in_bulk(list(page))
+    rows = PendingResponse.objects.defer("shown").in_bulk(list(page))
     made = Decision.objects.filter(pending__in=list(rows)).values_list("pending", "username")
     approvals, last, now = Counter(pk for pk, _name in made), dict(made), timezone.now()
     items = [
         {
             "pending": pending,
-            "workflow": words.label(pending.run.graph),
+            "workflow": words.label(pending.graph),
             "is_new": (now - pending.created_at).total_seconds() < 60,
             "approvals": approvals[pending.pk],
             "quorum": pending._terms.quorum,

@@ -118,12 +118,12 @@ class Migration(migrations.Migration):
                 ),
                 ("title", models.TextField(verbose_name="title")),
                 ("due_at", models.DateTimeField(null=True, verbose_name="deadline")),
+                ("graph", models.CharField(max_length=100, verbose_name="workflow")),
                 ("description", models.TextField(default="", verbose_name="description")),
                 ("created_at", models.DateTimeField(verbose_name="asked")),
                 ("closed_at", models.DateTimeField(null=True, verbose_name="closed")),
                 ("outcome", models.CharField(default="", max_length=100, verbose_name="decision")),
                 ("audience", models.CharField(max_length=12)),
-                ("was_unassigned", models.BooleanField(default=False)),
                 ("allow_starter", models.BooleanField(default=True)),
                 ("shown", models.TextField(default="{}")),
                 ("terms", models.TextField(default="{}")),
@@ -136,6 +136,17 @@ class Migration(migrations.Migration):
                         on_delete=django.db.models.deletion.DO_NOTHING,
                         related_name="+",
                         to="agentflow.pendingresponse",
+                    ),
+                ),
+                (
+                    "started_by",
+                    models.ForeignKey(
+                        db_constraint=False,
+                        db_index=False,
+                        null=True,
+                        on_delete=django.db.models.deletion.DO_NOTHING,
+                        related_name="+",
+                        to=settings.AUTH_USER_MODEL,
                     ),
                 ),
             ],
@@ -177,36 +188,6 @@ class Migration(migrations.Migration):
             ],
             options={
                 "ordering": ("id",),
-                "default_permissions": (),
-                "base_manager_name": "objects",
-            },
-        ),
-        migrations.CreateModel(
-            name="Assignee",
-            fields=[
-                ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
-                ("group", models.CharField(db_index=True, default="", max_length=150)),
-                ("current", models.BooleanField(default=True)),
-                (
-                    "user",
-                    models.ForeignKey(
-                        null=True,
-                        on_delete=django.db.models.deletion.CASCADE,
-                        related_name="+",
-                        to=settings.AUTH_USER_MODEL,
-                    ),
-                ),
-                (
-                    "pending",
-                    models.ForeignKey(
-                        db_constraint=False,
-                        on_delete=django.db.models.deletion.DO_NOTHING,
-                        related_name="assignees",
-                        to="agentflow.pendingresponse",
-                    ),
-                ),
-            ],
-            options={
                 "default_permissions": (),
                 "base_manager_name": "objects",
             },
@@ -557,9 +538,50 @@ class Migration(migrations.Migration):
                 "base_manager_name": "objects",
             },
         ),
+        migrations.CreateModel(
+            name="Assignee",
+            fields=[
+                ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
+                ("group", models.CharField(db_index=True, max_length=150, null=True)),
+                ("by_permission", models.BooleanField(default=False)),
+                ("current", models.BooleanField(default=True)),
+                (
+                    "user",
+                    models.ForeignKey(
+                        null=True,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="+",
+                        to=settings.AUTH_USER_MODEL,
+                    ),
+                ),
+                (
+                    "pending",
+                    models.ForeignKey(
+                        db_constraint=False,
+                        db_index=False,
+                        on_delete=django.db.models.deletion.DO_NOTHING,
+                        related_name="assignees",
+                        to="agentflow.pendingresponse",
+                    ),
+                ),
+            ],
+            options={
+                "default_permissions": (),
+                "base_manager_name": "objects",
+                "indexes": [
+                    models.Index(
+                        fields=["pending", "current", "user", "group", "by_permission"], name="agentflow_assignee_of"
+                    )
+                ],
+            },
+        ),
         migrations.AddIndex(
             model_name="pendingresponse",
             index=models.Index(fields=["status", "created_at"], name="agentflow_response_status"),
+        ),
+        migrations.AddIndex(
+            model_name="pendingresponse",
+            index=models.Index(fields=["status", "due_at", "id"], name="agentflow_response_urgent"),
         ),
         migrations.AddConstraint(
             model_name="pendingresponse",
@@ -593,7 +615,7 @@ class Migration(migrations.Migration):
         ),
         migrations.AddIndex(
             model_name="run",
-            index=models.Index(fields=["status", "graph", "structure"], name="agentflow_run_status"),
+            index=models.Index(fields=["status", "graph", "structure", "parent"], name="agentflow_run_status"),
         ),
         migrations.AddIndex(
             model_name="run",

@@ -5,14 +5,15 @@ from agentflow.models.base import LINK, Primary
 
 
 class Assignee(models.Model):
-    """A user or a group that may answer a question or, if not `current`, once could.
+    """A user, a group or the holders of the permission, who may answer a question or, if not `current`, once could.
 
     A group is kept by name, as the graph names it, so one that is created later still gets its questions.
     """
 
-    pending = models.ForeignKey("agentflow.PendingResponse", related_name="assignees", **LINK)
+    pending = models.ForeignKey("agentflow.PendingResponse", related_name="assignees", db_index=False, **LINK)
     user = models.ForeignKey(settings.AUTH_USER_MODEL, models.CASCADE, null=True, related_name="+")
-    group = models.CharField(max_length=150, default="", db_index=True)
+    group = models.CharField(max_length=150, null=True, db_index=True)  # noqa: DJ001  "" could match a group's name
+    by_permission = models.BooleanField(default=False)
     current = models.BooleanField(default=True)
 
     objects = Primary["Assignee"]()
@@ -20,6 +21,9 @@ class Assignee(models.Model):
     class Meta:
         base_manager_name = "objects"
         default_permissions = ()
+        indexes = (
+            models.Index(name="agentflow_assignee_of", fields=["pending", "current", "user", "group", "by_permission"]),
+        )
 
     def __str__(self) -> str:
-        return self.group or str(self.user)
+        return self.group or str(self.user or "anyone with the permission")

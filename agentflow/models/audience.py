@@ -1,13 +1,19 @@
-"""Who may answer which questions, as queries."""
+"""Who may answer which questions, as queries.
+
+For a list that is counted or sorted, combine these with AND alone. PostgreSQL cannot make a join of a subquery under
+OR or NOT IN: past `work_mem` it searches an IN list anew for each row, and it prices an EXISTS so high that JIT
+compiles it, for far longer than it would take to run.
+"""
 
 from typing import Any
 
 from django.contrib.auth import get_user_model
-from django.db.models import Exists, OuterRef, Q, QuerySet
+from django.db.models import BooleanField, Exists, ExpressionWrapper, OuterRef, Q, QuerySet
 from django.utils.module_loading import import_string
 
 from agentflow.conf import setting
 from agentflow.models.assignee import Assignee
+from agentflow.models.base import alias
 from agentflow.models.decision import Decision
 from agentflow.models.editor import Editor
 from agentflow.models.pending import PendingResponse
@@ -36,40 +42,61 @@ def addressed_to(user: Any, *, ever: bool = False) -> Q:
     """Questions that are put to this active user or, with `ever`, that once were."""
     named = Q(user=user.pk)
     if hasattr(user, "groups"):
-        named |= Q(group__in=user.groups.values("name").using(PendingResponse.objects.all().db))
-    assignees = Assignee.objects.filter(named) if ever else Assignee.objects.filter(named, current=True)
-    found = Q(pk__in=assignees.values("pending"))
+        named |= Q(group__in=user.groups.values("name").using(alias()))
     if has_perm(user, ANSWER):
-        found |= Q(audience="permission") | Q(was_unassigned=True) if ever else Q(audience="permission")
-    return found & ~barred(user)
+        named |= Q(by_permission=True)
+    assignees = Assignee.objects.filter(named, pending=OuterRef("pk"))
+    return Q(Exists(assignees if ever else assignees.filter(current=True))) & not_barred(user)
 
 
-def barred(user: Any) -> Q:
-    edited = Exists(Editor.objects.filter(root=OuterRef("root"), user=user.pk))
-    started = Exists(Run.objects.filter(pk=OuterRef("root"), started_by=user.pk))  # a join would read every run
-    return Q(allow_starter=False) & (Q(started) | Q(edited))
+def not_barred(user: Any) -> Q:
+    is_strict = ~Q(ExpressionWrapper(OuterRef("allow_starter"), BooleanField()))
+    edited = Editor.objects.filter(is_strict, root=OuterRef("root"), user=user.pk)
+    return ~Q(allow_starter=False, started_by=user.pk) & Q(~Exists(edited))
 
 
-def decided_by(user: Any) -> Q:
-    return Q(pk__in=Decision.objects.filter(by=user.pk).values("pending"))
+def decided_by(user: Any) -> Exists:
+    return Exists(Decision.objects.filter(pending=OuterRef("pk"), by=user.pk))
+
+
+def done_with(user: Any) -> Q:
+    """Questions that this active user has decided, or that were once put to them and are settled."""
+    settled = PendingResponse.objects.filter(addressed_to(user, ever=True), status__in=("answered", "expired"))
+    decided = Decision.objects.filter(by=user.pk).order_by()
+    return Q(pk__in=settled.values("pk").union(decided.values("pending"), all=True))
+
+
+def users_have(*names: str) -> bool:
+    return set(names) <= {field.name for field in get_user_model()._meta.get_fields()}
+
+
+def active_users() -> QuerySet[Any]:
+    users: QuerySet[Any] = get_user_model()._default_manager.using(alias()).order_by()
+    return users.filter(is_active=True) if users_have("is_active") else users
+
+
+def permission_holders() -> Q | None:
+    """Users who may answer unassigned reviews, as Django's own tables record it. None if they do not."""
+    if not users_have("groups", "user_permissions", "is_superuser"):
+        return None
+    app, codename = ANSWER.split(".")
+    holds = Q(is_superuser=True)
+    for path in ("user_permissions", "groups__permissions"):
+        granted = {f"{path}__codename": codename, f"{path}__content_type__app_label": app}
+        holds |= Q(pk__in=active_users().filter(**granted).values("pk"))
+    return holds
 
 
 def answerers(pending: PendingResponse) -> QuerySet[Any]:
-    """The active users who can still answer. Permissions count only as far as Django's own tables record them."""
-    users: Any = get_user_model()._default_manager.db_manager(pending._state.db)
-    fields = {field.name for field in users.model._meta.get_fields()}
+    """The active users who can still answer."""
     current = pending.assignees.filter(current=True)
     found = Q(pk__in=current.exclude(user=None).values("user"))
-    if "groups" in fields:
-        found |= Q(groups__name__in=current.filter(user=None).values("group"))
-    if pending.audience == "permission" and {"groups", "user_permissions", "is_superuser"} <= fields:
-        app, codename = ANSWER.split(".")
-        found |= Q(is_superuser=True)
-        for path in ("user_permissions", "groups__permissions"):
-            found |= Q(**{f"{path}__codename": codename, f"{path}__content_type__app_label": app})
-    able: QuerySet[Any] = users.filter(pk__in=users.filter(found).values("pk"))
-    able = able.exclude(pk__in=pending.decisions.exclude(by=None).values("by"))
+    if users_have("groups"):
+        found |= Q(pk__in=active_users().filter(groups__name__in=current.values("group")).values("pk"))
+    if pending.audience == "permission" and (holders := permission_holders()):
+        found |= holders
+    able = active_users().filter(found).exclude(pk__in=pending.decisions.exclude(by=None).values("by"))
     if not pending.allow_starter:
         editors = Editor.objects.filter(root_id=pending.root_id).values("user")
-        able = able.exclude(pk__in=editors).exclude(pk=pending.root.started_by_id)
-    return able.filter(is_active=True) if "is_active" in fields else able
+        able = able.exclude(pk__in=editors).exclude(pk=pending.started_by_id)
+    return able

@@ -1,5 +1,6 @@
 from typing import Any
 
+from django.conf import settings
 from django.db import models
 from django.db.models import Q
 from django.utils.translation import gettext_lazy as _
@@ -34,13 +35,15 @@ class PendingResponse(models.Model):
 
     # All the fields below are the engine's own, and may change in any release.
     root = models.ForeignKey("agentflow.Run", related_name="+", **LINK)
+    # Copied from the run, so that lists need not look in that far larger table. A deleted starter's key stays.
+    graph = models.CharField(_("workflow"), max_length=100)
+    started_by = models.ForeignKey(settings.AUTH_USER_MODEL, null=True, related_name="+", db_index=False, **LINK)
     description = models.TextField(_("description"), default="")
     created_at = models.DateTimeField(_("asked"))
     closed_at = models.DateTimeField(_("closed"), null=True)
     outcome = models.CharField(_("decision"), max_length=100, default="")
     replaces = models.ForeignKey("self", null=True, related_name="+", db_index=False, **LINK)  # changed under a quorum
     audience = models.CharField(max_length=12)  # "permission", "assigned" or "application"
-    was_unassigned = models.BooleanField(default=False)  # its audience was "permission" before it was handed over
     allow_starter = models.BooleanField(default=True)
     shown = models.TextField(default="{}")
     terms = models.TextField(default="{}")
@@ -53,7 +56,10 @@ class PendingResponse(models.Model):
         base_manager_name = "objects"
         default_permissions = ("change",)
         permissions = (("answer_pendingresponse", "Can answer unassigned reviews"),)
-        indexes = (models.Index(name="agentflow_response_status", fields=["status", "created_at"]),)
+        indexes = (
+            models.Index(name="agentflow_response_status", fields=["status", "created_at"]),
+            models.Index(name="agentflow_response_urgent", fields=["status", "due_at", "id"]),
+        )
         constraints = (
             models.UniqueConstraint(name="agentflow_response_one_open", fields=["run"], condition=Q(status="open")),
         )

@@ -109,7 +109,7 @@ class Run(models.Model):
         indexes = (
             models.Index(name="agentflow_run_due", fields=["queue", "due"], condition=Q(due__isnull=False)),
             models.Index(name="agentflow_run_due_in_tree", fields=["root", "due"], condition=Q(due__isnull=False)),
-            models.Index(name="agentflow_run_status", fields=["status", "graph", "structure"]),
+            models.Index(name="agentflow_run_status", fields=["status", "graph", "structure", "parent"]),
             models.Index(
                 name="agentflow_run_thread",
                 fields=["thread", "graph", "released", "status"],

@@ -4,8 +4,8 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from agentflow import Retry, reviews, runs, testing
-from agentflow.admin.alerts import unanswerable
 from agentflow.models import Checkpoint, PendingResponse, Run, audience
+from agentflow.models.unanswerable import unanswerable
 from tests.admin.flows import RUNS, looping, mapping, one_step, page_of
 from tests.inbox.flows import refunds
 from tests.inbox.reading import Page, read, typed
@@ -26,7 +26,7 @@ def test_the_list_holds_top_level_runs_and_finds_them_by_thread_status_or_id(cli
 
 @pytest.mark.parametrize("few", [1, 2, 3])
 def test_a_search_finds_every_match_whether_they_are_few_or_many(client, operator, monkeypatch, few):
-    monkeypatch.setattr("agentflow.admin.lists._FEW", few)
+    monkeypatch.setattr("agentflow.admin.lists._MOST_MATCHES_KEPT", few)
     graph, threads = refunds(), ["lot-1", "lot-2", "other", "lot-3"]
     for thread in threads:
         runs.invoke(graph, {"amount": 1}, thread=thread)
@@ -107,7 +107,7 @@ def test_the_banners_query_agrees_with_who_can_answer(client, operator):
     reviews.answer(asked["x_quorum"], by=lone)
 
     def stuck():
-        return {pending.run.graph for pending in unanswerable(PendingResponse.objects.all())}
+        return {PendingResponse.objects.get(pk=pk).run.graph for pk, _title in unanswerable(operator, 100)}
 
     assert stuck() == {name for name in cases if name.startswith("x_")}
     assert stuck() == {name for name, one in asked.items() if not audience.answerers(one)} - {"webhook"}
@@ -116,6 +116,16 @@ def test_the_banners_query_agrees_with_who_can_answer(client, operator):
     assert "6 responses" in read(client, "/admin/agentflow/pendingresponse/", answerers="nobody").text()
     SuperuserFactory()
     assert "x_permission" not in stuck()
+
+
+def test_a_list_of_unanswerable_questions_says_when_it_is_cut_to_the_oldest(client, operator, monkeypatch):
+    monkeypatch.setattr("agentflow.admin.lists.MOST_LISTED_STUCK", 2)
+    graph = refunds(assign="typo")
+    for amount, is_cut in ((1, False), (2, False), (3, True)):
+        runs.invoke(graph, {"amount": amount})
+        page = read(client, "/admin/agentflow/pendingresponse/", answerers="nobody")
+        assert ("Only the oldest 2" in page.text("main")) == is_cut
+    assert [f"${amount}?" in page.text("result_list") for amount in (1, 2, 3)] == [True, True, False]
 
 
 def test_the_start_form_starts_one_run_however_often_it_is_sent(client, operator):

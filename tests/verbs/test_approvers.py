@@ -175,6 +175,19 @@ def test_deleting_the_only_assignee_opens_it_to_nobody(managers):
     assert decide(run, by=managers[1]).status == "completed"
 
 
+def test_a_group_without_a_name_is_not_mistaken_for_a_named_person_or_the_permission(managers):
+    nameless = UserFactory(groups=[""])
+    assert not may_answer(nameless, gated(assign=lambda: managers[0]))
+    assert not may_answer(nameless, gated(assign=None))
+
+
+def test_deleting_the_starter_leaves_the_question_to_the_others(managers):
+    run = gated(by=managers[0], allow_starter=False)
+    managers[0].delete()
+    connection.check_constraints()
+    assert decide(run, by=managers[1]).status == "completed"
+
+
 def test_reassign_hands_it_over_but_not_to_a_barred_starter(managers):
     clerk = UserFactory(groups=["clerks"])
     run = gated(by=managers[0], allow_starter=False)

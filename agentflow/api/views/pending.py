@@ -20,7 +20,7 @@ class Questions(View):
     def get(self, request: Request) -> Response:
         """The questions that you may answer now, oldest first."""
         found = access.own_responses(request.user) if "status" in self.given else access.waiting(request.user)
-        found = found.filter(**self.filters(graph="run__graph", thread="run__thread", key="key", status="status"))
+        found = found.filter(**self.filters(graph="graph", thread="run__thread", key="key", status="status"))
         return paging.page(request, PendingResponse, PendingResponse.rows(found), newest_first=False)
 
 

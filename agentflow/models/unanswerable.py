@@ -1,0 +1,80 @@
+"""Finds the open questions for which `audience.answerers` is empty, among thousands at once."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from uuid import UUID
+
+from django.db import connections, transaction
+from django.db.models import BooleanField, Case, Count, Exists, ExpressionWrapper, F, Max, OuterRef, Q, QuerySet, When
+from django.db.models.lookups import Exact, IsNull
+
+from agentflow.models import audience
+from agentflow.models.assignee import Assignee
+from agentflow.models.base import alias
+from agentflow.models.decision import Decision
+from agentflow.models.editor import Editor
+from agentflow.models.pending import PendingResponse
+
+
+def unanswerable(viewer: Any, limit: int, **only: Any) -> list[tuple[UUID, str]]:
+    """The ids and titles of the oldest that are in the viewer's scope."""
+    asked = PendingResponse.objects.filter(status="open", **only).exclude(audience="application")
+    if not asked.exists():
+        return []
+    ways = [When(way, then=False) for way in _ways_to_an_answer(_most_ruled_out(asked))]
+    stuck = asked.filter(audience.in_scope(viewer, "root"), Case(*ways, default=True)).order_by("created_at")
+    with _without_jit():
+        return list(stuck.values_list("pk", "title")[:limit])
+
+
+def _most_ruled_out(asked: QuerySet[PendingResponse]) -> int:
+    """No question rules out more people than this, as its starter, its editors and those who have decided it."""
+    editors = Editor.objects.filter(root__in=asked.values("root")).values("root")
+    deciders = Decision.objects.filter(pending__in=asked.values("pk")).values("pending")
+    counted = editors.annotate(people=Count("user", distinct=True)), deciders.annotate(people=Count("by"))
+    return 1 + sum(rows.aggregate(most=Max("people", default=0))["most"] for rows in counted)
+
+
+def _ways_to_an_answer(most_ruled_out: int) -> Iterator[Q | Exists]:
+    """The cheapest first. An audience of more than `most_ruled_out` needs no look at who is in it."""
+    active = audience.active_users()
+    assignees = Assignee.objects.filter(current=True)
+
+    holders = audience.permission_holders()
+    few = [] if holders is None else list(active.filter(holders).values_list("pk", flat=True)[: most_ruled_out + 1])
+    if holders is None or len(few) > most_ruled_out:
+        yield Q(audience="permission")
+    else:
+        yield Q(audience="permission") & Q(_any_free(active.filter(pk__in=few), "pk"))
+
+    if has_groups := audience.users_have("groups"):
+        members = active.filter(groups__name__in=assignees.values("group")).values("groups__name")
+        large = members.annotate(people=Count("pk")).filter(people__gt=most_ruled_out).values("groups__name")
+        yield Exists(assignees.filter(pending=OuterRef("pk"), group__in=large))
+    yield _any_free(assignees.filter(pending=OuterRef("pk"), user__in=active.values("pk")), "user")
+    if has_groups:
+        groups = assignees.filter(pending=OuterRef(OuterRef("pk"))).values("group")
+        yield _any_free(active.filter(groups__name__in=groups), "pk")
+
+
+def _any_free(people: QuerySet[Any], user: str) -> Exists:
+    """Whether one of them has neither decided the outer question, nor is barred from it."""
+    decided = Decision.objects.filter(pending=OuterRef(OuterRef("pk")), by=OuterRef(user))
+    edited = Editor.objects.filter(root=OuterRef(OuterRef("root")), user=OuterRef(user))
+    did_not_start = Q(IsNull(OuterRef("started_by"), True)) | ~Q(Exact(F(user), OuterRef("started_by")))
+    anyone_may = ExpressionWrapper(OuterRef("allow_starter"), BooleanField())
+    return Exists(people.filter(~Exists(decided), Q(anyone_may) | did_not_start & ~Exists(edited)))
+
+
+@contextmanager
+def _without_jit() -> Iterator[None]:
+    """For reading only. PostgreSQL prices each question as if it took every way, and would compile for seconds."""
+    connection = connections[alias()]
+    if connection.vendor != "postgresql":
+        yield
+        return
+    with transaction.atomic(using=connection.alias), connection.cursor() as cursor:
+        cursor.execute("SET LOCAL jit = off")
+        yield
+        transaction.set_rollback(True, using=connection.alias)  # gives a host's transaction its setting back

@@ -1,0 +1,126 @@
+"""The queries about who may answer: what they find, and how PostgreSQL runs them."""
+
+import json
+import random
+from typing import NamedTuple
+from uuid import UUID
+
+import pytest
+from django.contrib.auth import get_user_model
+from django.db import connection
+
+from agentflow import Review, access, reviews, runs
+from agentflow.models import audience
+from agentflow.models.unanswerable import unanswerable
+from tests.inbox.flows import asking, refunds
+from tests.support.factories import SuperuserFactory, UserFactory
+
+pytestmark = pytest.mark.django_db
+GROUPS = ["a", "b", "c"]
+
+
+class Expected(NamedTuple):
+    pk: UUID
+    may_answer: set
+    may_read: set
+    is_done_with: set
+    is_open: bool
+
+
+def some(rng, among, most):
+    return rng.sample(among, rng.randint(0, min(most, len(among))))
+
+
+def play(rng, name, people, groups, holders):
+    """Takes one question through a random life, keeping track in plain sets of who stands where."""
+
+    def audience_of(to):
+        return holders if to is None else {one for one in people if one in to or groups[one] & set(to)}
+
+    to = rng.choice([None, some(rng, GROUPS, 2) + some(rng, people, 2)])
+    is_strict, quorum, starter = rng.random() < 0.7, rng.randint(1, 4), rng.choice([None, *people])
+    review = Review("Go?", assign=None if to is None else lambda: to, allow_starter=not is_strict, quorum=quorum)
+    run, editors = runs.invoke(asking(review, name), by=starter), some(rng, people, 2)
+    for editor in editors:
+        runs.advance(runs.edit(run, {"reply": editor.username}, by=editor))
+    pending, barred = run.pending.get(), {starter, *editors} if is_strict else set()
+    asked = ever = audience_of(to)
+    if rng.random() < 0.3:
+        to = [rng.choice(GROUPS), *some(rng, people, 1)]
+        reviews.reassign(pending, to, by=None)
+        asked, ever = audience_of(to), ever | audience_of(to)
+    deciders = some(rng, [one for one in people if one in asked - barred], quorum)
+    for decider in deciders:
+        reviews.answer(pending, by=decider)
+    is_open, decided = len(deciders) < quorum, set(deciders)
+    may_read = (ever - barred) | decided
+    return Expected(pending.pk, asked - barred - decided if is_open else set(), may_read,
+                    decided if is_open else may_read, is_open)  # fmt: skip
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_every_query_agrees_with_plain_sets(seed):
+    rng, groups, holders = random.Random(seed), {}, set()
+    for _ in range(rng.randint(2, 12)):
+        names, holds = some(rng, GROUPS, 3), rng.random() < 0.5
+        person = UserFactory(groups=names, permissions=["answer_pendingresponse"] if holds else [])
+        groups[person] = set(names)
+        holders |= {person} if holds else set()
+    people = list(groups)
+    played = [play(rng, f"asks_{number}", people, groups, holders) for number in range(8)]
+    left = set(some(rng, people, 3))
+    get_user_model().objects.filter(pk__in=[one.pk for one in left]).update(is_active=False)
+
+    def among_played(found):
+        return {one.pk for one in found} & {one.pk for one in played}
+
+    for person in set(people) - left:
+        assert among_played(access.waiting(person)) == {one.pk for one in played if person in one.may_answer}
+        assert among_played(access.own_responses(person)) == {one.pk for one in played if person in one.may_read}
+        assert among_played(access.decided(person)) == {one.pk for one in played if person in one.is_done_with}
+    still_open = [one for one in played if one.is_open]
+    for one in still_open:
+        assert set(audience.answerers(access.responses(None).get(pk=one.pk))) == one.may_answer - left
+    assert [pk for pk, _title in unanswerable(None, 100)] == [one.pk for one in still_open if one.may_answer <= left]
+
+
+@pytest.mark.parametrize("assign", ["team", None])
+def test_an_audience_is_exhausted_by_its_starter_editors_and_approvers_and_saved_by_one_more(assign):
+    def member():
+        return UserFactory(groups=["team"], permissions=["answer_pendingresponse"])
+
+    starter, *others = (member() for _ in range(5))
+    run = runs.invoke(refunds(assign=assign, allow_starter=False, quorum=3), {"amount": 1}, by=starter)
+    for editor in others[:2]:
+        runs.advance(runs.edit(run, {"amount": editor.pk + 1}, by=editor))
+    for approver in others[2:]:
+        assert unanswerable(starter, 5) == []
+        reviews.answer(run.pending.get(), by=approver)
+    assert [pk for pk, _title in unanswerable(starter, 5)] == [run.pending.get().pk]
+    member()
+    assert unanswerable(starter, 5) == []
+
+
+def tables_in_subplans(plan, is_inside=False):
+    is_inside = is_inside or plan.get("Parent Relationship") == "SubPlan"
+    if is_inside and "Relation Name" in plan:
+        yield plan["Relation Name"]
+    for child in plan.get("Plans", ()):
+        yield from tables_in_subplans(child, is_inside)
+
+
+@pytest.mark.postgres
+@pytest.mark.parametrize("listed", [access.waiting, access.decided])
+def test_the_inboxs_lists_are_joins_so_that_their_time_has_no_cliff(listed):
+    plan = json.loads(listed(SuperuserFactory()).explain(format="json"))[0]["Plan"]
+    assert set(tables_in_subplans(plan)) == {"auth_group", "auth_user_groups"}
+
+
+@pytest.mark.postgres
+def test_the_banners_query_leaves_the_hosts_transaction_and_its_jit_setting_alone():
+    run = runs.invoke(refunds(assign="typo"), {"amount": 1})
+    with connection.cursor() as cursor:
+        cursor.execute("SET LOCAL jit = on")
+        assert len(unanswerable(None, 5)) == 1
+        assert cursor.execute("SHOW jit").fetchone() == ("on",)
+    assert run.pending.count() == 1
