@@ -135,3 +135,13 @@ def test_no_page_is_wider_than_a_phone(site, page):
         assert page.locator("html").bounding_box()["width"] == page.locator("html").evaluate("it => it.scrollWidth"), (
             url
         )
+
+
+def test_every_column_of_the_lists_fits_a_small_laptop(site, page):
+    runs.cancel(invoice_run(Decimal("840.00")))
+    runs.invoke("supplier_payment", thread="x" * 200)
+    page.set_viewport_size({"width": 1100, "height": 700})
+    log_in(page, f"{site}/agentflow/inbox/", SuperuserFactory().username)
+    for name in ("run", "pendingresponse", "tag"):
+        page.goto(f"{site}/admin/agentflow/{name}/")
+        assert page.locator(".results").evaluate("it => it.scrollWidth - it.clientWidth") == 0, name
