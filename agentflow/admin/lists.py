@@ -62,7 +62,8 @@ class UnanswerableFilter(admin.SimpleListFilter):
     def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
         if not self.value():
             return queryset
-        stuck = unanswerable(request.user, MOST_LISTED_STUCK + 1)
+        graph = request.GET.get(GraphFilter.parameter_name, "").replace("\x00", "")
+        stuck = unanswerable(request.user, MOST_LISTED_STUCK + 1, **({"graph": graph} if graph else {}))
         if len(stuck) > MOST_LISTED_STUCK:
             text = _("Only the oldest %s questions that nobody can answer are searched and listed.")
             messages.warning(request, text % words.number(MOST_LISTED_STUCK))

@@ -4,7 +4,7 @@ import hashlib
 import time
 from typing import Any
 
-from django.db.models import Case, Count, Exists, OuterRef, Sum, When
+from django.db.models import Case, Count, Sum, When
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.utils.translation import gettext as _
@@ -134,7 +134,8 @@ def _places(request: HttpRequest, run: Run, activity: list[timeline.Happening]) 
     if run.status in ENDED:
         return {}
     ends = Run.objects.filter(root=run.pk, status__in=UNFINISHED)
-    ends = ends.filter(~Exists(ends.filter(parent=OuterRef("pk"))))
+    # NOT IN is hashed. An anti-join would be quadratic, since the planner has no statistics on a new tree.
+    ends = ends.exclude(pk__in=ends.exclude(parent=None).values("parent"))
     stopped_first = Case(When(status__in=("failed", "blocked"), then=0), When(status="queued", then=2), default=1)
     shown = list(ends.order_by(stopped_first, "depth", "position")[:_MOST_PLACES])
     asked = {one.run_id: one for one in run.pending.filter(run__in=shown).exclude(kind="interrupt").defer("shown")}

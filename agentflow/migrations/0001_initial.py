@@ -84,115 +84,6 @@ class Migration(migrations.Migration):
             },
         ),
         migrations.CreateModel(
-            name="PendingResponse",
-            fields=[
-                (
-                    "id",
-                    models.UUIDField(
-                        default=agentflow.models.base.new_id, editable=False, primary_key=True, serialize=False
-                    ),
-                ),
-                ("key", models.CharField(max_length=100, verbose_name="key")),
-                ("path", models.TextField()),
-                (
-                    "kind",
-                    models.CharField(
-                        choices=[("review", "Review"), ("interrupt", "Pause"), ("budget", "Budget")],
-                        max_length=10,
-                        verbose_name="kind",
-                    ),
-                ),
-                (
-                    "status",
-                    models.CharField(
-                        choices=[
-                            ("open", "Open"),
-                            ("answered", "Answered"),
-                            ("expired", "Expired"),
-                            ("withdrawn", "Withdrawn"),
-                        ],
-                        default="open",
-                        max_length=10,
-                        verbose_name="status",
-                    ),
-                ),
-                ("title", models.TextField(verbose_name="title")),
-                ("due_at", models.DateTimeField(null=True, verbose_name="deadline")),
-                ("graph", models.CharField(max_length=100, verbose_name="workflow")),
-                ("description", models.TextField(default="", verbose_name="description")),
-                ("created_at", models.DateTimeField(verbose_name="asked")),
-                ("closed_at", models.DateTimeField(null=True, verbose_name="closed")),
-                ("outcome", models.CharField(default="", max_length=100, verbose_name="decision")),
-                ("audience", models.CharField(max_length=12)),
-                ("allow_starter", models.BooleanField(default=True)),
-                ("shown", models.TextField(default="{}")),
-                ("terms", models.TextField(default="{}")),
-                (
-                    "replaces",
-                    models.ForeignKey(
-                        db_constraint=False,
-                        db_index=False,
-                        null=True,
-                        on_delete=django.db.models.deletion.DO_NOTHING,
-                        related_name="+",
-                        to="agentflow.pendingresponse",
-                    ),
-                ),
-                (
-                    "started_by",
-                    models.ForeignKey(
-                        db_constraint=False,
-                        db_index=False,
-                        null=True,
-                        on_delete=django.db.models.deletion.DO_NOTHING,
-                        related_name="+",
-                        to=settings.AUTH_USER_MODEL,
-                    ),
-                ),
-            ],
-            options={
-                "verbose_name": "response",
-                "verbose_name_plural": "responses",
-                "permissions": (("answer_pendingresponse", "Can answer unassigned reviews"),),
-                "default_permissions": ("change",),
-                "base_manager_name": "objects",
-            },
-        ),
-        migrations.CreateModel(
-            name="Decision",
-            fields=[
-                ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
-                ("username", models.TextField(verbose_name="who")),
-                ("decision", models.CharField(max_length=100, verbose_name="decision")),
-                ("comment", models.TextField(verbose_name="comment")),
-                ("created_at", models.DateTimeField(verbose_name="time")),
-                ("changed", models.TextField(default="{}")),
-                (
-                    "by",
-                    models.ForeignKey(
-                        null=True,
-                        on_delete=django.db.models.deletion.SET_NULL,
-                        related_name="+",
-                        to=settings.AUTH_USER_MODEL,
-                    ),
-                ),
-                (
-                    "pending",
-                    models.ForeignKey(
-                        db_constraint=False,
-                        on_delete=django.db.models.deletion.DO_NOTHING,
-                        related_name="decisions",
-                        to="agentflow.pendingresponse",
-                    ),
-                ),
-            ],
-            options={
-                "ordering": ("id",),
-                "default_permissions": (),
-                "base_manager_name": "objects",
-            },
-        ),
-        migrations.CreateModel(
             name="Run",
             fields=[
                 (
@@ -350,25 +241,97 @@ class Migration(migrations.Migration):
                 "base_manager_name": "objects",
             },
         ),
-        migrations.AddField(
-            model_name="pendingresponse",
-            name="root",
-            field=models.ForeignKey(
-                db_constraint=False,
-                on_delete=django.db.models.deletion.DO_NOTHING,
-                related_name="+",
-                to="agentflow.run",
-            ),
-        ),
-        migrations.AddField(
-            model_name="pendingresponse",
-            name="run",
-            field=models.ForeignKey(
-                db_constraint=False,
-                on_delete=django.db.models.deletion.DO_NOTHING,
-                related_name="responses",
-                to="agentflow.run",
-            ),
+        migrations.CreateModel(
+            name="PendingResponse",
+            fields=[
+                (
+                    "id",
+                    models.UUIDField(
+                        default=agentflow.models.base.new_id, editable=False, primary_key=True, serialize=False
+                    ),
+                ),
+                ("key", models.CharField(max_length=100, verbose_name="key")),
+                ("path", models.TextField()),
+                (
+                    "kind",
+                    models.CharField(
+                        choices=[("review", "Review"), ("interrupt", "Pause"), ("budget", "Budget")],
+                        max_length=10,
+                        verbose_name="kind",
+                    ),
+                ),
+                (
+                    "status",
+                    models.CharField(
+                        choices=[
+                            ("open", "Open"),
+                            ("answered", "Answered"),
+                            ("expired", "Expired"),
+                            ("withdrawn", "Withdrawn"),
+                        ],
+                        default="open",
+                        max_length=10,
+                        verbose_name="status",
+                    ),
+                ),
+                ("title", models.TextField(verbose_name="title")),
+                ("due_at", models.DateTimeField(null=True, verbose_name="deadline")),
+                ("graph", models.CharField(max_length=100, verbose_name="workflow")),
+                ("description", models.TextField(default="", verbose_name="description")),
+                ("created_at", models.DateTimeField(verbose_name="asked")),
+                ("closed_at", models.DateTimeField(null=True, verbose_name="closed")),
+                ("outcome", models.CharField(default="", max_length=100, verbose_name="decision")),
+                ("audience", models.CharField(max_length=12)),
+                ("allow_starter", models.BooleanField(default=True)),
+                ("shown", models.TextField(default="{}")),
+                ("terms", models.TextField(default="{}")),
+                (
+                    "replaces",
+                    models.ForeignKey(
+                        db_constraint=False,
+                        db_index=False,
+                        null=True,
+                        on_delete=django.db.models.deletion.DO_NOTHING,
+                        related_name="+",
+                        to="agentflow.pendingresponse",
+                    ),
+                ),
+                (
+                    "started_by",
+                    models.ForeignKey(
+                        db_constraint=False,
+                        null=True,
+                        on_delete=django.db.models.deletion.SET_NULL,
+                        related_name="+",
+                        to=settings.AUTH_USER_MODEL,
+                    ),
+                ),
+                (
+                    "root",
+                    models.ForeignKey(
+                        db_constraint=False,
+                        on_delete=django.db.models.deletion.DO_NOTHING,
+                        related_name="+",
+                        to="agentflow.run",
+                    ),
+                ),
+                (
+                    "run",
+                    models.ForeignKey(
+                        db_constraint=False,
+                        on_delete=django.db.models.deletion.DO_NOTHING,
+                        related_name="responses",
+                        to="agentflow.run",
+                    ),
+                ),
+            ],
+            options={
+                "verbose_name": "response",
+                "verbose_name_plural": "responses",
+                "permissions": (("answer_pendingresponse", "Can answer unassigned reviews"),),
+                "default_permissions": ("change",),
+                "base_manager_name": "objects",
+            },
         ),
         migrations.CreateModel(
             name="Event",
@@ -425,7 +388,10 @@ class Migration(migrations.Migration):
                 (
                     "user",
                     models.ForeignKey(
-                        on_delete=django.db.models.deletion.CASCADE, related_name="+", to=settings.AUTH_USER_MODEL
+                        db_index=False,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="+",
+                        to=settings.AUTH_USER_MODEL,
                     ),
                 ),
                 (
@@ -539,6 +505,42 @@ class Migration(migrations.Migration):
             },
         ),
         migrations.CreateModel(
+            name="Decision",
+            fields=[
+                ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
+                ("username", models.TextField(verbose_name="who")),
+                ("decision", models.CharField(max_length=100, verbose_name="decision")),
+                ("comment", models.TextField(verbose_name="comment")),
+                ("created_at", models.DateTimeField(verbose_name="time")),
+                ("changed", models.TextField(default="{}")),
+                (
+                    "by",
+                    models.ForeignKey(
+                        db_index=False,
+                        null=True,
+                        on_delete=django.db.models.deletion.SET_NULL,
+                        related_name="+",
+                        to=settings.AUTH_USER_MODEL,
+                    ),
+                ),
+                (
+                    "pending",
+                    models.ForeignKey(
+                        db_constraint=False,
+                        on_delete=django.db.models.deletion.DO_NOTHING,
+                        related_name="decisions",
+                        to="agentflow.pendingresponse",
+                    ),
+                ),
+            ],
+            options={
+                "ordering": ("id",),
+                "default_permissions": (),
+                "base_manager_name": "objects",
+                "indexes": [models.Index(fields=["by", "pending"], name="agentflow_decision_by")],
+            },
+        ),
+        migrations.CreateModel(
             name="Assignee",
             fields=[
                 ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
@@ -596,6 +598,10 @@ class Migration(migrations.Migration):
         migrations.AddConstraint(
             model_name="event",
             constraint=models.UniqueConstraint(fields=("root", "seq"), name="agentflow_event_seq"),
+        ),
+        migrations.AddIndex(
+            model_name="editor",
+            index=models.Index(fields=["user", "root"], name="agentflow_editor_user"),
         ),
         migrations.AddIndex(
             model_name="checkpoint",

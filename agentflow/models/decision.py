@@ -12,7 +12,7 @@ class Decision(models.Model):
     """One person's answer. `username` outlives the user, and is empty for the application or a deadline."""
 
     pending = models.ForeignKey("agentflow.PendingResponse", related_name="decisions", **LINK)
-    by = models.ForeignKey(settings.AUTH_USER_MODEL, models.SET_NULL, null=True, related_name="+")
+    by = models.ForeignKey(settings.AUTH_USER_MODEL, models.SET_NULL, null=True, related_name="+", db_index=False)
     username = models.TextField(_("who"))
     decision = models.CharField(_("decision"), max_length=100)
     comment = models.TextField(_("comment"))
@@ -25,6 +25,7 @@ class Decision(models.Model):
         base_manager_name = "objects"
         default_permissions = ()
         ordering = ("id",)
+        indexes = (models.Index(name="agentflow_decision_by", fields=["by", "pending"]),)
 
     def __str__(self) -> str:
         return f"{self.decision} {self.username}".strip()

@@ -35,9 +35,11 @@ class PendingResponse(models.Model):
 
     # All the fields below are the engine's own, and may change in any release.
     root = models.ForeignKey("agentflow.Run", related_name="+", **LINK)
-    # Copied from the run, so that lists need not look in that far larger table. A deleted starter's key stays.
+    # Copied from the run, which saves a long list a lookup for each row.
     graph = models.CharField(_("workflow"), max_length=100)
-    started_by = models.ForeignKey(settings.AUTH_USER_MODEL, null=True, related_name="+", db_index=False, **LINK)
+    started_by = models.ForeignKey(
+        settings.AUTH_USER_MODEL, models.SET_NULL, null=True, related_name="+", db_constraint=False
+    )
     description = models.TextField(_("description"), default="")
     created_at = models.DateTimeField(_("asked"))
     closed_at = models.DateTimeField(_("closed"), null=True)

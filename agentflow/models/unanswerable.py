@@ -22,7 +22,7 @@ def unanswerable(viewer: Any, limit: int, **only: Any) -> list[tuple[UUID, str]]
     asked = PendingResponse.objects.filter(status="open", **only).exclude(audience="application")
     if not asked.exists():
         return []
-    ways = [When(way, then=False) for way in _ways_to_an_answer(_most_ruled_out(asked))]
+    ways = [When(way, then=False) for way in _ways_to_an_answer(asked)]
     stuck = asked.filter(audience.in_scope(viewer, "root"), Case(*ways, default=True)).order_by("created_at")
     with _without_jit():
         return list(stuck.values_list("pk", "title")[:limit])
@@ -36,21 +36,23 @@ def _most_ruled_out(asked: QuerySet[PendingResponse]) -> int:
     return 1 + sum(rows.aggregate(most=Max("people", default=0))["most"] for rows in counted)
 
 
-def _ways_to_an_answer(most_ruled_out: int) -> Iterator[Q | Exists]:
-    """The cheapest first. An audience of more than `most_ruled_out` needs no look at who is in it."""
-    active = audience.active_users()
+def _ways_to_an_answer(asked: QuerySet[PendingResponse]) -> Iterator[Q | Exists]:
+    """The cheapest first. An audience of more people than can be ruled out needs no look at who is in it."""
+    active, most_ruled_out = audience.active_users(), _most_ruled_out(asked)
     assignees = Assignee.objects.filter(current=True)
 
     holders = audience.permission_holders()
-    few = [] if holders is None else list(active.filter(holders).values_list("pk", flat=True)[: most_ruled_out + 1])
+    holding = active.none() if holders is None else active.filter(holders)
+    few = list(holding.values_list("pk", flat=True).distinct()[: most_ruled_out + 1])
     if holders is None or len(few) > most_ruled_out:
         yield Q(audience="permission")
     else:
         yield Q(audience="permission") & Q(_any_free(active.filter(pk__in=few), "pk"))
 
     if has_groups := audience.users_have("groups"):
-        members = active.filter(groups__name__in=assignees.values("group")).values("groups__name")
-        large = members.annotate(people=Count("pk")).filter(people__gt=most_ruled_out).values("groups__name")
+        members = active.filter(groups__name__in=assignees.filter(pending__in=asked).values("group"))
+        sizes = members.values("groups__name").annotate(people=Count("pk", distinct=True))
+        large = sizes.filter(people__gt=most_ruled_out).values("groups__name")
         yield Exists(assignees.filter(pending=OuterRef("pk"), group__in=large))
     yield _any_free(assignees.filter(pending=OuterRef("pk"), user__in=active.values("pk")), "user")
     if has_groups:
