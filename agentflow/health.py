@@ -11,6 +11,8 @@ from agentflow.engine.claim import earliest_due
 class Health:
     overdue: float
     """Seconds that the oldest due run has waited for a worker, or 0."""
+    queue: str = ""
+    """That run's, or "" for the default cluster."""
 
     @property
     def ok(self) -> bool:
@@ -18,5 +20,6 @@ class Health:
 
 
 def health() -> Health:
-    oldest = min(earliest_due().values(), default=None)
-    return Health(0.0 if oldest is None else max(0.0, time.time() - oldest))
+    now = time.time()
+    oldest, queue = min(((due, queue) for queue, due in earliest_due().items()), default=(now, ""))
+    return Health(max(0.0, now - oldest), queue)

@@ -15,6 +15,7 @@ def alerts(user: Any, run: Run | None = None) -> dict[str, Any]:
     found = health()
     return {
         "overdue": "" if found.ok else words.span(found.overdue),
+        "overdue_queue": found.queue,
         "unanswerable": stuck[:_NAMED],
         "more_unanswerable": len(stuck) > _NAMED,
     }

@@ -63,9 +63,7 @@ def show(request: HttpRequest, pk: Any) -> HttpResponse:
         "may_edit": may_fork and _is_editable(run),
         "is_gone": find_plan(run.graph) is None,
         "spend": _spend(run),
-        "family": [
-            (range(min(depth, 8)), twig, twig.point and timeline.title(twig.point)) for depth, twig in story.family
-        ],
+        "family": [(range(min(depth, 8)), twig, _point_name(twig.point)) for depth, twig in story.family],
         "compared": (story.point.root_id, run.pk) if story.point else (run.pk, story.family[-1][1].run.pk),
         "tags": access.tags(request.user)
         .filter(graph=run.graph, thread=run.thread)
@@ -76,6 +74,16 @@ def show(request: HttpRequest, pk: Any) -> HttpResponse:
     if _PULSE_HEADER in request.headers:  # a live update would swallow messages that are meant for another tab
         context["messages"] = ()
     return sites.render(request, "admin/agentflow/run.html", context)
+
+
+def _point_name(point: Checkpoint | None) -> str:
+    if point is None:
+        return ""
+    return (
+        _("the start of fork %s") % point.run.fork_label
+        if point.kind == "fork" and not point.node
+        else timeline.title(point)
+    )
 
 
 def _heading(run: Run) -> dict[str, Any]:

@@ -203,6 +203,17 @@ def test_a_banner_says_when_work_is_not_being_taken(client, operator, late, warn
         assert ("Work is not being taken." in read(client, url).text()) == warned
 
 
+def test_the_banner_names_a_queue_that_no_cluster_serves(client, operator):
+    runs.start(looping(), {"size": 1})
+    Run.objects.update(due=time.time() - 600, queue="gpu")
+    assert "Check that a cluster serves the queue gpu" in read(client, RUNS).text()
+
+
+def test_a_fork_of_a_forks_first_checkpoint_is_said_to_start_there(client, operator):
+    second = runs.fork(runs.invoke(looping(), {"size": 1}).history()[0])
+    assert "Fork c from the start of fork b" in read(client, page_of(runs.fork(second.head))).text("af-forks")
+
+
 def test_messages_are_shown_as_a_conversation_without_private_parts(client, operator):
     graph = Graph("chat", TypedDict("Chat", {"messages": list[dict], "_calls": str}))
     graph.add("idle", lambda: None)
