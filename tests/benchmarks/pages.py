@@ -119,8 +119,9 @@ def fill():
             multiply(run, QUESTIONS // len(waiting) - 1)
     looped = runs.invoke("long", thread="long")
     assert reviews.waiting_for(manager).count() == QUESTIONS
-    with connection.cursor() as cursor:
-        cursor.execute("ANALYZE")
+    if connection.vendor == "postgresql":  # which gathers statistics by itself, as SQLite does not
+        with connection.cursor() as cursor:
+            cursor.execute("ANALYZE")
     return manager, waiting[0], looped
 
 
