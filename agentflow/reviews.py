@@ -23,7 +23,7 @@ def waiting_for(user: Any) -> QuerySet[PendingResponse]:
     """The open questions that this user may answer, oldest first."""
     if not audience.is_active(user):
         return PendingResponse.objects.none()
-    theirs = PendingResponse.objects.filter(audience.addressed_to(user), status="open", run__status="waiting")
+    theirs = PendingResponse.objects.filter(audience.addressed_to(user), status="open", is_blocked=False)
     return theirs.filter(~audience.decided_by(user)).order_by("created_at", "id")
 
 

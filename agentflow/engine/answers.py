@@ -128,7 +128,7 @@ def _record(
     return Decision.objects.create(
         pending=pending,
         by_id=tree.by.pk if tree.by else None,
-        username=db.clean(tree.by.get_username()) if tree.by else "",
+        username=tree.username,
         decision=decision,
         comment=comment,
         changed=dumps(changes),

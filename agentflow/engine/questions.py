@@ -122,6 +122,7 @@ def ask(
     pending = PendingResponse.objects.create(
         run_id=run.pk,
         root_id=run.root_id,
+        is_blocked=run.status == "blocked",
         graph=run.graph,
         started_by_id=tree.root.started_by_id,
         key=question.key,
@@ -168,6 +169,7 @@ def pause(tree: Tree, run: Run, reason: str) -> None:
 def hand_over(tree: Tree, run: Run, pending: PendingResponse, to: dict[str, list[str]], terms: Terms) -> None:
     """Puts an open question to others. Those who had it may still read it."""
     pending.assignees.update(current=False)
+    terms.handed_by, terms.handed_at = tree.username, timezone.now().isoformat()
     pending.audience, pending.terms = "assigned", terms.dumps()
     pending.save(update_fields=["audience", "terms", "due_at"])
     _assign(pending, to)
@@ -189,7 +191,8 @@ def open_on(run: Run) -> PendingResponse | None:
 
 def close(tree: Tree, pending: PendingResponse, closed: str, outcome: str = "") -> None:
     pending.status, pending.outcome, pending.closed_at = closed, outcome, timezone.now()
-    pending.save(update_fields=["status", "outcome", "closed_at"])
+    pending.closed_by = tree.username
+    pending.save(update_fields=["status", "outcome", "closed_at", "closed_by"])
     if pending.kind == "budget":
         sharing = Run.objects.filter(root=pending.root_id, status="waiting", reason=SHARED_BUDGET)
         for run in tree.select(sharing):

@@ -47,6 +47,8 @@ def rest(tree: Tree, run: Run, status: str, reason: str = "", *, due: float | No
     """Stops a run: it waits, is blocked, has failed, or (a child only) has completed."""
     counted, before = is_counted(run), run.status
     tree.set(run, status=status, reason=db.clean(reason, 2000), due=due, **_UNCLAIMED, token=run.token + 1)
+    if "blocked" in (before, status):
+        PendingResponse.objects.filter(run=run.pk, status="open").update(is_blocked=status == "blocked")
     if run.parent_id is None:
         if status == "failed" and before != "failed":
             _finish(tree, release="release_on_error" in loads(run.options))
@@ -105,7 +107,8 @@ def end(tree: Tree, run: Run, status: str, reason: str) -> None:
     unfinished = Run.objects.filter(root=run.root_id, status__in=UNFINISHED)
     tree.set_all(unfinished.filter(leased=True), attempt=F("attempt") + 1)  # it may have acted outside already
     tree.set_all(unfinished, status="cancelled", token=F("token") + 1, **stopped)
-    PendingResponse.objects.filter(root=run.root_id, status="open").update(status="withdrawn", closed_at=now)
+    asked = PendingResponse.objects.filter(root=run.root_id, status="open")
+    asked.update(status="withdrawn", outcome="stopped", closed_at=now, closed_by=tree.username)
     for one in line:
         tree.set(one, status=status)
     _finish(tree, release="keep" not in loads(run.options))

@@ -38,7 +38,7 @@ _COPIED = (
 
 def note_editor(tree: Tree) -> None:
     if tree.by:
-        tree.insert(Editor, {"root_id": tree.root.pk, "user_id": tree.by.pk})
+        tree.insert(Editor, {"root_id": tree.root.pk, "user_id": tree.by.pk, "created_at": timezone.now()})
 
 
 def plan_change(visit: Visit, changes: Any, goto: str | None = None) -> tuple[Delta, State, Way]:
@@ -72,7 +72,7 @@ def edit(tree: Tree, run: Run, changes: Any, target: Target | None) -> None:
     tree.log(run, "edited", {"checkpoint": run.head_id, "keys": delta.keys})
     note_editor(tree)
     if pending and not is_paused:
-        questions.close(tree, pending, "withdrawn")
+        questions.close(tree, pending, "withdrawn", "edited")
     if run.status not in (*ENDED, "failed") and not is_paused:
         status.wake(tree, run)
 
@@ -134,7 +134,7 @@ def fork(source: Tree, run: Run, checkpoint: Checkpoint, changes: Any) -> Run:
     _diverge(tree, copy, run, checkpoint, changes)
     tree.log(root, "forked", {"checkpoint": checkpoint.pk, "run": source.root.pk}, node="")
     for user_id in Editor.objects.filter(root=source.root.pk).values_list("user_id", flat=True).distinct():
-        tree.insert(Editor, {"root_id": root.pk, "user_id": user_id})
+        tree.insert(Editor, {"root_id": root.pk, "user_id": user_id, "created_at": root.created_at})
     note_editor(tree)
     _set_moving(tree, root)
     tree.close()

@@ -78,13 +78,18 @@ class Tree:
     def insert(self, model: type[models.Model], row: dict[str, Any]) -> None:
         self._rows[model].append(row)
 
+    @property
+    def username(self) -> str:
+        """The acting user's, or "" for the application."""
+        return db.clean(self.by.get_username()) if self.by else ""
+
     def next_seq(self) -> int:
         self.set(self.root, seq=self.root.seq + 1)
         return self.root.seq
 
     def log(self, run: Run, kind: str, data: dict[str, Any], *, node: str | None = None) -> None:
         """Adds an event, with the acting user if there is one."""
-        payload = dumps({**data, "by": db.clean(self.by.get_username())} if self.by else data)
+        payload = dumps({**data, "by": self.username} if self.by else data)
         self.log_json(run, kind, payload, node=run.node if node is None else node, attempt=run.attempt + 1)
 
     def log_json(self, run: Run, kind: str, payload: str, *, node: str, attempt: int, type: str = "") -> None:

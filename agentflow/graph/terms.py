@@ -26,6 +26,8 @@ class Terms:
     """The decision when time is up and no escalation is left."""
     handed: str = ""
     """How it last changed hands: "escalated", "reassigned", or "" if it has not."""
+    handed_by: str = ""
+    handed_at: str = ""
 
     def dumps(self) -> str:
         return dumps(vars(self))

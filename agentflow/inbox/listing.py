@@ -72,7 +72,7 @@ def inbox(request: HttpRequest) -> HttpResponse:
     paginator = Paginator(lists[tab].filter(_matching(chosen)).values_list("pk", flat=True), PAGE_SIZE)
     vars(paginator)["count"] = sum(matches for _graph, _count, matches in tallies)
     page = paginator.get_page(request.GET.get("page"))
-    rows = PendingResponse.objects.defer("shown").in_bulk(list(page))
+    rows = PendingResponse.objects.annotate(fork_label=F("run__fork_label")).defer("shown").in_bulk(list(page))
     made = Decision.objects.filter(pending__in=list(rows)).values_list("pending", "username")
     approvals, last, now = Counter(pk for pk, _name in made), dict(made), timezone.now()
     items = [
@@ -84,6 +84,7 @@ def inbox(request: HttpRequest) -> HttpResponse:
             "quorum": pending._terms.quorum,
             "outcome": question.outcome(pending),
             "decider": last.get(pending.pk, ""),
+            "is_due_now": pending.due_at is not None and abs((pending.due_at - now).total_seconds()) < 61,
             "is_overdue": pending.due_at is not None and pending.due_at < now,
         }
         for pending in (rows[pk] for pk in page if pk in rows)

@@ -13,7 +13,7 @@ from agentflow.display.values import moment
 from agentflow.graph.terms import Terms
 from agentflow.inbox import sites
 from agentflow.inbox.showing import Shower, public
-from agentflow.models import PendingResponse
+from agentflow.models import PendingResponse, Run, audience
 from agentflow.models.decision import Decision
 
 _MOST_ASSIGNEES = 20
@@ -57,7 +57,8 @@ def describe(
         "rows": shower.rows(values, [name for name in public(values) if name not in editing]),
         "since": shower.changes(earlier._plain_values(), values) if earlier else [],
         "earlier": earlier,
-        "earlier_decision": earlier.decisions.last() if earlier and earlier.outcome else None,
+        "earlier_decision": earlier.decisions.last() if earlier and earlier.status != "withdrawn" else None,
+        **_fork(pending, visible),
         "decisions": [
             {
                 "made": made,
@@ -79,10 +80,40 @@ def describe(
     }
 
 
+def shortage(pending: PendingResponse) -> str:
+    """Says so if too few people are left to approve an open question."""
+    if pending.status != "open" or pending.audience == "application":
+        return ""
+    if pending.audience == "permission" and audience.permission_holders() is None:
+        return ""
+    needed = pending._terms.quorum - pending.decisions.count()
+    if (able := audience.answerers(pending)[:needed].count()) == needed:
+        return ""
+    if able:
+        return _("This needs %(needed)d more approvals, and only %(able)d can be given. Hand it to more people.") % {
+            "needed": needed,
+            "able": able,
+        }
+    return _(
+        "Nobody can answer this. Its group is missing or empty, or its people are inactive, have already approved, "
+        "or may not because they started or edited the run. Reassign it, or add someone to its group."
+    )
+
+
 def _earlier(pending: PendingResponse, visible: QuerySet[PendingResponse]) -> PendingResponse | None:
     """The last version of this question. After an approval, a loop asks about something else."""
     last = visible.filter(run=pending.run_id, key=pending.key, pk__lt=pending.pk).order_by("pk").last()
     return last if last and last.outcome != "approve" and pending.kind == "review" else None
+
+
+def _fork(pending: PendingResponse, visible: QuerySet[PendingResponse]) -> dict[str, Any]:
+    """A fork asks again, so an approver must learn that this may have been approved, and paid, before."""
+    run = pending.run
+    if pending.status != "open" or run.fork_label == "a":
+        return {}
+    others = Run.objects.filter(graph=run.graph, thread=run.thread, parent=None).exclude(pk=pending.root_id)
+    approved = visible.filter(root__in=others, path=pending.path, key=pending.key, outcome="approve")
+    return {"fork_label": run.fork_label, "approved_before": approved.order_by("closed_at").last()}
 
 
 def _who(pending: PendingResponse, made: Decision) -> str:
@@ -131,4 +162,10 @@ def _closing(pending: PendingResponse, decisions: list[Decision], successor: Pen
         return _("%(who)s chose “%(what)s” on %(when)s.") % {**facts, "who": _who(pending, decisions[-1])}
     if successor and successor.replaces_id == pending.pk and (changer := successor.decisions.first()):
         return _("%(who)s changed the values on %(when)s, so it was asked again.") % {**facts, "who": changer.username}
-    return _("Withdrawn on %(when)s, because its values changed or its workflow was stopped.") % facts
+    return {
+        "edited": _("%(who)s edited the run on %(when)s, so this was withdrawn."),
+        "stopped": _("%(who)s stopped the run on %(when)s, so this was withdrawn."),
+    }.get(pending.outcome, _("Withdrawn on %(when)s, because its values or its workflow changed, or it failed.")) % {
+        **facts,
+        "who": pending.closed_by or _("The application"),
+    }

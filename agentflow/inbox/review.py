@@ -1,6 +1,7 @@
 """The pages on which a question is answered, or handed on."""
 
 from contextlib import suppress
+from datetime import datetime
 from typing import Any
 from uuid import UUID
 
@@ -14,12 +15,13 @@ from django.views.decorators.http import require_http_methods
 
 from agentflow import access, reviews
 from agentflow.display import words
+from agentflow.display.values import moment
 from agentflow.errors import Conflict, InvalidAnswer, NotAllowed, _Misfit
 from agentflow.graph.registry import find_plan
 from agentflow.inbox import listing, question, sites
 from agentflow.inbox.fields import tidy
 from agentflow.inbox.forms import CommentForm, CustomAnswer, GeneratedAnswer, ReassignForm, report
-from agentflow.models import PendingResponse
+from agentflow.models import PendingResponse, audience
 
 Editor = GeneratedAnswer | CustomAnswer
 
@@ -103,7 +105,15 @@ def _hindrance(user: Any, pending: PendingResponse) -> str:
         return _("You have approved this. It still needs another person.")
     if pending.run.status != "waiting":
         return _("This cannot be answered until a problem with its workflow is fixed. Nothing has been lost.")
-    return _("This has been handed to someone else.")
+    if not PendingResponse.objects.filter(audience.not_barred(user), pk=pending.pk).exists():
+        return _("You have edited this run, so someone else must decide.")
+    terms = pending._terms
+    if not terms.handed:
+        return _("This is no longer put to you.")
+    facts = {"who": terms.handed_by or _("The application"), "when": moment(datetime.fromisoformat(terms.handed_at))}
+    if terms.handed == "escalated":
+        return _("Nobody decided in time, so on %(when)s this was passed on to someone else.") % facts
+    return _("%(who)s handed this to someone else on %(when)s.") % facts
 
 
 def _typed(editor: Editor | None, comment: CommentForm) -> list[tuple[Any, str]]:
@@ -128,10 +138,12 @@ def reassign(request: HttpRequest, pk: UUID) -> HttpResponse:
     form = ReassignForm(request.POST if request.method == "POST" else None)
     if form.is_valid():
         try:
-            reviews.reassign(pending, form.chosen(), by=request.user)
+            handed = reviews.reassign(pending, form.chosen(), by=request.user)
         except (Conflict, InvalidAnswer) as error:
             form.add_error(None, str(error))
         else:
             messages.success(request, _("Reassigned: %s") % name, fail_silently=True)
+            if shortage := question.shortage(handed):
+                messages.warning(request, shortage, fail_silently=True)
             return redirect("agentflow:inbox")
     return sites.render(request, "agentflow/reassign.html", {"title": _("Reassign"), "name": name, "form": form})

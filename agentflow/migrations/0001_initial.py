@@ -276,10 +276,12 @@ class Migration(migrations.Migration):
                 ),
                 ("title", models.TextField(verbose_name="title")),
                 ("due_at", models.DateTimeField(null=True, verbose_name="deadline")),
+                ("is_blocked", models.BooleanField(default=False)),
                 ("graph", models.CharField(max_length=100, verbose_name="workflow")),
                 ("description", models.TextField(default="", verbose_name="description")),
                 ("created_at", models.DateTimeField(verbose_name="asked")),
                 ("closed_at", models.DateTimeField(null=True, verbose_name="closed")),
+                ("closed_by", models.TextField(default="")),
                 ("outcome", models.CharField(default="", max_length=100, verbose_name="decision")),
                 ("audience", models.CharField(max_length=12)),
                 ("allow_starter", models.BooleanField(default=True)),
@@ -385,6 +387,7 @@ class Migration(migrations.Migration):
             name="Editor",
             fields=[
                 ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
+                ("created_at", models.DateTimeField()),
                 (
                     "user",
                     models.ForeignKey(

@@ -46,12 +46,14 @@ def addressed_to(user: Any, *, ever: bool = False) -> Q:
     if has_perm(user, ANSWER):
         named |= Q(by_permission=True)
     assignees = Assignee.objects.filter(named, pending=OuterRef("pk"))
-    return Q(Exists(assignees if ever else assignees.filter(current=True))) & not_barred(user)
+    return Q(Exists(assignees if ever else assignees.filter(current=True))) & not_barred(user, ever=ever)
 
 
-def not_barred(user: Any) -> Q:
+def not_barred(user: Any, *, ever: bool = False) -> Q:
     is_strict = ~Q(ExpressionWrapper(OuterRef("allow_starter"), BooleanField()))
     edited = Editor.objects.filter(is_strict, root=OuterRef("root"), user=user.pk)
+    if ever:
+        edited = edited.filter(created_at__lte=OuterRef("created_at"))
     return ~Q(allow_starter=False, started_by=user.pk) & Q(~Exists(edited))
 
 

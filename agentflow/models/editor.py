@@ -9,6 +9,7 @@ class Editor(models.Model):
 
     root = models.ForeignKey("agentflow.Run", related_name="+", **LINK)
     user = models.ForeignKey(settings.AUTH_USER_MODEL, models.CASCADE, related_name="+", db_index=False)
+    created_at = models.DateTimeField()
 
     objects = Primary["Editor"]()
 

@@ -35,7 +35,8 @@ class PendingResponse(models.Model):
 
     # All the fields below are the engine's own, and may change in any release.
     root = models.ForeignKey("agentflow.Run", related_name="+", **LINK)
-    # Copied from the run, which saves a long list a lookup for each row.
+    # Copied from the run. A join to it is slow, and quadratic when a burst of questions outruns the statistics.
+    is_blocked = models.BooleanField(default=False)
     graph = models.CharField(_("workflow"), max_length=100)
     started_by = models.ForeignKey(
         settings.AUTH_USER_MODEL, models.SET_NULL, null=True, related_name="+", db_constraint=False
@@ -43,7 +44,8 @@ class PendingResponse(models.Model):
     description = models.TextField(_("description"), default="")
     created_at = models.DateTimeField(_("asked"))
     closed_at = models.DateTimeField(_("closed"), null=True)
-    outcome = models.CharField(_("decision"), max_length=100, default="")
+    closed_by = models.TextField(default="")  # a username
+    outcome = models.CharField(_("decision"), max_length=100, default="")  # if withdrawn: "edited", "stopped" or ""
     replaces = models.ForeignKey("self", null=True, related_name="+", db_index=False, **LINK)  # changed under a quorum
     audience = models.CharField(max_length=12)  # "permission", "assigned" or "application"
     allow_starter = models.BooleanField(default=True)

@@ -201,5 +201,5 @@ def test_reassigning_needs_its_permission_and_real_people(client, manager):
     client.post(f"{url(pending)}reassign/", {"people": " hana ,"})
     assert list(reviews.waiting_for(heir)) == [pending]
     client.force_login(manager)
-    assert "This has been handed to someone else." in Page(send(client, pending)).text()
+    assert "handed this to someone else" in Page(send(client, pending)).text()
     assert not pending.decisions.exists()

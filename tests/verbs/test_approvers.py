@@ -184,7 +184,7 @@ def test_a_group_without_a_name_is_not_mistaken_for_a_named_person_or_the_permis
 def test_deleting_the_starter_leaves_the_question_to_the_others(managers):
     run = gated(by=managers[0], allow_starter=False)
     managers[0].delete()
-    connection.check_constraints()
+    assert run.pending.get().started_by is None
     assert decide(run, by=managers[1]).status == "completed"
 
 

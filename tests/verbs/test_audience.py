@@ -9,9 +9,10 @@ import pytest
 from django.contrib.auth import get_user_model
 from django.db import connection
 
-from agentflow import Review, access, reviews, runs
+from agentflow import Review, access, reviews, runs, upkeep
+from agentflow.graph.registry import GRAPHS
 from agentflow.models import audience
-from agentflow.models.unanswerable import unanswerable
+from agentflow.models.unanswerable import _without_jit, unanswerable
 from tests.inbox.flows import asking, refunds
 from tests.support.factories import SuperuserFactory, UserFactory
 
@@ -101,6 +102,52 @@ def test_an_audience_is_exhausted_by_its_starter_editors_and_approvers_and_saved
     assert unanswerable(starter, 5) == []
 
 
+def test_a_change_under_a_quorum_leaves_the_question_with_the_permissions_holders():
+    first, second = UserFactory.create_batch(2, permissions=["answer_pendingresponse"])
+    run = runs.invoke(refunds(assign=None, quorum=2), {"amount": 1})
+    reopened = reviews.answer(run.pending.get(), by=first, changes={"amount": 2})
+    assert list(access.waiting(second)) == [reopened]
+
+
+@pytest.mark.parametrize("assign", ["team", None])
+def test_those_it_was_taken_from_may_read_it_after_a_change_but_not_answer(assign):
+    former, heirs = UserFactory(groups=["team"], permissions=["answer_pendingresponse"]), UserFactory.create_batch(2)
+    pending = runs.invoke(refunds(assign=assign, quorum=2), {"amount": 1}).pending.get()
+    reopened = reviews.answer(reviews.reassign(pending, heirs, by=None), by=heirs[0], changes={"amount": 2})
+    assert reopened in access.own_responses(former)
+    assert not access.waiting(former)
+
+
+def test_a_blocked_runs_question_is_unlisted_until_the_code_fits_even_if_it_is_reassigned():
+    manager, heir = UserFactory(groups=["managers"]), UserFactory()
+    pending = runs.invoke(refunds(), {"amount": 1}).pending.get()
+    del GRAPHS["refund"]
+    upkeep.sweep()
+    assert not access.waiting(manager)
+    reviews.reassign(pending, heir, by=None)
+    assert not access.waiting(heir)
+    refunds()
+    upkeep.sweep()
+    assert list(access.waiting(heir)) == [pending]
+
+
+def test_visible_runs_narrows_the_decided_list_and_the_banner(settings):
+    settings.AGENTFLOW = {"VISIBLE_RUNS": "tests.inbox.flows.own_runs"}
+    starter, other = UserFactory.create_batch(2, groups=["managers"])
+    settled = reviews.answer(runs.invoke(refunds(), {"amount": 1}, by=starter).pending.get(), by=None)
+    stuck = runs.invoke(refunds("typo", assign="typo"), {"amount": 1}, by=starter).pending.get()
+    assert (list(access.decided(starter)), unanswerable(starter, 5)) == ([settled], [(stuck.pk, stuck.title)])
+    assert (list(access.decided(other)), unanswerable(other, 5)) == ([], [])
+
+
+def test_a_user_manager_that_repeats_people_does_not_make_one_person_a_crowd(monkeypatch):
+    starter = UserFactory(groups=GROUPS, permissions=["answer_pendingresponse"])
+    monkeypatch.setattr(audience, "active_users", lambda: get_user_model().objects.filter(groups__name__in=GROUPS))
+    for name, assign in (("grouped", "a"), ("unassigned", None)):
+        runs.invoke(refunds(name, assign=assign, allow_starter=False), {"amount": 1}, by=starter)
+    assert len(unanswerable(None, 5)) == 2
+
+
 def tables_in_subplans(plan, is_inside=False):
     is_inside = is_inside or plan.get("Parent Relationship") == "SubPlan"
     if is_inside and "Relation Name" in plan:
@@ -121,6 +168,8 @@ def test_the_banners_query_leaves_the_hosts_transaction_and_its_jit_setting_alon
     run = runs.invoke(refunds(assign="typo"), {"amount": 1})
     with connection.cursor() as cursor:
         cursor.execute("SET LOCAL jit = on")
+        with _without_jit():
+            assert cursor.execute("SHOW jit").fetchone() == ("off",)
         assert len(unanswerable(None, 5)) == 1
         assert cursor.execute("SHOW jit").fetchone() == ("on",)
     assert run.pending.count() == 1
