@@ -38,7 +38,7 @@ def responses(user: Any) -> QuerySet[PendingResponse]:
 
 
 def own_responses(user: Any) -> QuerySet[PendingResponse]:
-    """The responses that this user may answer, or once could."""
+    """The responses that were ever put to this user, less those asked when the user was already barred."""
     if not audience.is_active(user):
         return PendingResponse.objects.none()
     return responses(user).filter(audience.addressed_to(user, ever=True) | audience.decided_by(user))

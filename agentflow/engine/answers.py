@@ -115,7 +115,9 @@ def _reopen(
     left = question.terms.escalations[-len(terms.escalations) :] if terms.escalations else []
     question.terms = replace(terms, quorum=quorum, changes=changes, labels=question.terms.labels, escalations=left)
     question.allow_starter = pending.allow_starter
-    questions.close(tree, pending, "withdrawn")
+    if changes_hands:
+        question.terms = replace(question.terms, handed="", handed_by="", handed_at="")
+    questions.close(tree, pending, "withdrawn", "changed")
     reopened = questions.ask(tree, run, question, replaces=pending, keep_assignees=not changes_hands)
     _record(tree, run, pending if is_beyond_them else reopened, APPROVE, own, comment)
     return reopened

@@ -108,7 +108,7 @@ def end(tree: Tree, run: Run, status: str, reason: str) -> None:
     tree.set_all(unfinished.filter(leased=True), attempt=F("attempt") + 1)  # it may have acted outside already
     tree.set_all(unfinished, status="cancelled", token=F("token") + 1, **stopped)
     asked = PendingResponse.objects.filter(root=run.root_id, status="open")
-    asked.update(status="withdrawn", outcome="stopped", closed_at=now, closed_by=tree.username)
+    asked.update(status="withdrawn", outcome=status, closed_at=now, closed_by=tree.username)
     for one in line:
         tree.set(one, status=status)
     _finish(tree, release="keep" not in loads(run.options))

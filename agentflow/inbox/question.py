@@ -11,9 +11,9 @@ from agentflow import access
 from agentflow.display import words
 from agentflow.display.values import moment
 from agentflow.graph.terms import Terms
-from agentflow.inbox import sites
+from agentflow.inbox import repeats, sites
 from agentflow.inbox.showing import Shower, public
-from agentflow.models import PendingResponse, Run, audience
+from agentflow.models import PendingResponse, audience
 from agentflow.models.decision import Decision
 
 _MOST_ASSIGNEES = 20
@@ -58,7 +58,7 @@ def describe(
         "since": shower.changes(earlier._plain_values(), values) if earlier else [],
         "earlier": earlier,
         "earlier_decision": earlier.decisions.last() if earlier and earlier.status != "withdrawn" else None,
-        **_fork(pending, visible),
+        "repeat": repeats.describe(pending, visible),
         "decisions": [
             {
                 "made": made,
@@ -72,7 +72,7 @@ def describe(
         "why": _why(user, pending, terms),
         "is_overdue": is_open and pending.due_at is not None and pending.due_at < timezone.now(),
         "then": _at_deadline(terms),
-        "closing": _closing(pending, decisions, successor),
+        "closing": _closing(pending, decisions),
         "successor": successor,
         "run_url": sites.admin_link(request, sites.site_for(request), pending.root),
         "reassign_url": sites.link("agentflow:reassign", pending.pk) if may_reassign else "",
@@ -87,13 +87,10 @@ def shortage(pending: PendingResponse) -> str:
     if pending.audience == "permission" and audience.permission_holders() is None:
         return ""
     needed = pending._terms.quorum - pending.decisions.count()
-    if (able := audience.answerers(pending)[:needed].count()) == needed:
+    if (able := audience.answerers(pending).values("pk").distinct()[:needed].count()) == needed:
         return ""
     if able:
-        return _("This needs %(needed)d more approvals, and only %(able)d can be given. Hand it to more people.") % {
-            "needed": needed,
-            "able": able,
-        }
+        return _("This needs more approvals than its people can give. Hand it to more people.")
     return _(
         "Nobody can answer this. Its group is missing or empty, or its people are inactive, have already approved, "
         "or may not because they started or edited the run. Reassign it, or add someone to its group."
@@ -104,16 +101,6 @@ def _earlier(pending: PendingResponse, visible: QuerySet[PendingResponse]) -> Pe
     """The last version of this question. After an approval, a loop asks about something else."""
     last = visible.filter(run=pending.run_id, key=pending.key, pk__lt=pending.pk).order_by("pk").last()
     return last if last and last.outcome != "approve" and pending.kind == "review" else None
-
-
-def _fork(pending: PendingResponse, visible: QuerySet[PendingResponse]) -> dict[str, Any]:
-    """A fork asks again, so an approver must learn that this may have been approved, and paid, before."""
-    run = pending.run
-    if pending.status != "open" or run.fork_label == "a":
-        return {}
-    others = Run.objects.filter(graph=run.graph, thread=run.thread, parent=None).exclude(pk=pending.root_id)
-    approved = visible.filter(root__in=others, path=pending.path, key=pending.key, outcome="approve")
-    return {"fork_label": run.fork_label, "approved_before": approved.order_by("closed_at").last()}
 
 
 def _who(pending: PendingResponse, made: Decision) -> str:
@@ -149,7 +136,7 @@ def _at_deadline(terms: Terms) -> str:
     return usual.get(terms.on_deadline) or _("Then the decision is “%s”.") % button_text(terms, terms.on_deadline)
 
 
-def _closing(pending: PendingResponse, decisions: list[Decision], successor: PendingResponse | None) -> str:
+def _closing(pending: PendingResponse, decisions: list[Decision]) -> str:
     """Who ended the question, how, and when."""
     if pending.closed_at is None:
         return ""
@@ -160,12 +147,10 @@ def _closing(pending: PendingResponse, decisions: list[Decision], successor: Pen
         if not decisions:
             return _("Resumed on %(when)s.") % facts
         return _("%(who)s chose “%(what)s” on %(when)s.") % {**facts, "who": _who(pending, decisions[-1])}
-    if successor and successor.replaces_id == pending.pk and (changer := successor.decisions.first()):
-        return _("%(who)s changed the values on %(when)s, so it was asked again.") % {**facts, "who": changer.username}
-    return {
+    sentence = {
+        "changed": _("%(who)s changed the values on %(when)s, so it was asked again."),
         "edited": _("%(who)s edited the run on %(when)s, so this was withdrawn."),
-        "stopped": _("%(who)s stopped the run on %(when)s, so this was withdrawn."),
-    }.get(pending.outcome, _("Withdrawn on %(when)s, because its values or its workflow changed, or it failed.")) % {
-        **facts,
-        "who": pending.closed_by or _("The application"),
-    }
+        "cancelled": _("%(who)s stopped the run on %(when)s, so this was withdrawn."),
+        "rejected": _("Another part of this work was rejected on %(when)s, so this was withdrawn."),
+    }.get(pending.outcome, _("Withdrawn on %(when)s, because its workflow changed or failed."))
+    return sentence % {**facts, "who": pending.closed_by or _("The application")}

@@ -110,10 +110,10 @@ def _hindrance(user: Any, pending: PendingResponse) -> str:
     terms = pending._terms
     if not terms.handed:
         return _("This is no longer put to you.")
-    facts = {"who": terms.handed_by or _("The application"), "when": moment(datetime.fromisoformat(terms.handed_at))}
+    facts = {"who": terms.handed_by or _("the application"), "when": moment(datetime.fromisoformat(terms.handed_at))}
     if terms.handed == "escalated":
         return _("Nobody decided in time, so on %(when)s this was passed on to someone else.") % facts
-    return _("%(who)s handed this to someone else on %(when)s.") % facts
+    return _("On %(when)s, %(who)s handed this to someone else.") % facts
 
 
 def _typed(editor: Editor | None, comment: CommentForm) -> list[tuple[Any, str]]:

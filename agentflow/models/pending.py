@@ -3,6 +3,8 @@ from typing import Any
 from django.conf import settings
 from django.db import models
 from django.db.models import Q
+from django.db.models.signals import post_delete
+from django.dispatch import receiver
 from django.utils.translation import gettext_lazy as _
 
 from agentflow.graph.codec import loads
@@ -38,14 +40,12 @@ class PendingResponse(models.Model):
     # Copied from the run. A join to it is slow, and quadratic when a burst of questions outruns the statistics.
     is_blocked = models.BooleanField(default=False)
     graph = models.CharField(_("workflow"), max_length=100)
-    started_by = models.ForeignKey(
-        settings.AUTH_USER_MODEL, models.SET_NULL, null=True, related_name="+", db_constraint=False
-    )
+    started_by = models.ForeignKey(settings.AUTH_USER_MODEL, null=True, related_name="+", **LINK)
     description = models.TextField(_("description"), default="")
     created_at = models.DateTimeField(_("asked"))
     closed_at = models.DateTimeField(_("closed"), null=True)
     closed_by = models.TextField(default="")  # a username
-    outcome = models.CharField(_("decision"), max_length=100, default="")  # if withdrawn: "edited", "stopped" or ""
+    outcome = models.CharField(_("decision"), max_length=100, default="")  # or why it was withdrawn
     replaces = models.ForeignKey("self", null=True, related_name="+", db_index=False, **LINK)  # changed under a quorum
     audience = models.CharField(max_length=12)  # "permission", "assigned" or "application"
     allow_starter = models.BooleanField(default=True)
@@ -82,3 +82,9 @@ class PendingResponse(models.Model):
     @property
     def _terms(self) -> Terms:
         return Terms.loads(self.terms)
+
+
+@receiver(post_delete, sender=settings.AUTH_USER_MODEL)
+def _forget_starter(instance: Any, **_others: Any) -> None:
+    """SET_NULL would lock the questions before their runs, and so deadlock with the engine."""
+    PendingResponse.objects.filter(started_by=instance.pk).update(started_by=None)

@@ -4,12 +4,12 @@ from datetime import timedelta
 
 import pytest
 
-from agentflow import Escalate, reviews, runs, testing
+from agentflow import Escalate, Review, reviews, runs, testing
 from tests.inbox.flows import refunds
 from tests.inbox.reading import Page, read
 from tests.inbox.test_review import question, url
 from tests.support.factories import StaffFactory
-from tests.verbs.kit import ask, fan
+from tests.verbs.kit import ask, each, fan, node
 
 
 def late_answer(client, pending):
@@ -26,7 +26,7 @@ def late_answer(client, pending):
         (lambda pending, by: runs.cancel(pending.run, by=by), "carl stopped the run on "),
         (lambda pending, by: runs.cancel(pending.run), "The application stopped the run on "),
         (lambda pending, by: runs.edit(pending.run, {"amount": 1}, by=by), "carl edited the run on "),
-        (lambda pending, by: reviews.reassign(pending, by, by=by), "carl handed this to someone else on "),
+        (lambda pending, by: reviews.reassign(pending, by, by=by), ", carl handed this to someone else."),
         (lambda pending, by: testing.drain(advance=timedelta(days=2)), "Nobody decided in time, so on "),
     ],
 )
@@ -66,9 +66,62 @@ def test_a_forks_review_says_that_it_is_a_copy_and_links_to_an_approval_that_i_m
     assert "was approved" not in read(client, url(again)).text("af-repeat")
 
 
+def test_the_original_is_told_what_its_forks_have_had_approved_and_nothing_else(client, manager):
+    graph = refunds()
+    reviews.answer(runs.invoke(graph, {"amount": 5}, thread="t").pending.get(), by=manager)
+    testing.drain()
+    original = runs.invoke(graph, {"amount": 750}, thread="t")
+    rejected = runs.advance(runs.fork(original.head, {"amount": 6}))
+    approved = runs.advance(runs.fork(rejected.head, {"amount": 7}))
+    reviews.answer(rejected.pending.get(), "reject", by=manager)
+    reviews.answer(approved.pending.get(), by=manager)
+    note = read(client, url(original.pending.get())).text("af-repeat")
+    assert note.startswith("This work has been copied")
+    assert [f"${amount}?" in note for amount in (5, 6, 7)] == [False, False, True]
+
+
+def test_among_a_maps_approvals_the_same_question_comes_first(client, manager):
+    run = runs.invoke(each(node("pay", Review("Pay {item}?", assign="managers"))), {"items": [1, 2, 3, 4, 5]})
+    for pending in run.pending.order_by("title"):
+        reviews.answer(pending, by=manager)
+    again = runs.advance(runs.fork(run.history()[0])).pending.get(title="Pay 1?")
+    note = read(client, url(again)).text("af-repeat")
+    assert "do it again. “Pay 1?” was approved" in note
+    assert note.endswith("Others were approved at this step too.")
+
+
+def test_a_forks_pause_carries_no_warning_about_approving(db, client):
+    run = runs.invoke(refunds(), {"amount": 1}, pause_before=["draft"])
+    client.force_login(StaffFactory(permissions=["view_run"]))
+    paused = runs.advance(runs.fork(run.head)).pending.get(kind="interrupt")
+    assert "a copy" not in read(client, f"/admin/agentflow/pendingresponse/{paused.pk}/change/").text()
+
+
+def test_a_rejection_in_another_branch_names_nobody(client, manager, colleague):
+    run = runs.invoke(fan([ask("left", assign="managers")], [ask("right", assign=lambda: colleague)]))
+    mine = run.pending.get(key="left")
+    reviews.answer(run.pending.get(key="right"), "reject", by=colleague)
+    text = late_answer(client, mine)
+    assert "Another part of this work was rejected on " in text
+    assert "carl" not in text
+
+
+def test_a_change_that_moves_an_escalated_question_names_the_changer_and_is_no_escalation(client, manager, colleague):
+    pending = question(
+        assign=lambda amount: "cfo" if amount > 1000 else "clerks", deadline=60, on_deadline=Escalate("managers")
+    )
+    testing.drain(advance=timedelta(minutes=2))
+    moved = reviews.answer(pending, by=colleague, changes={"amount": 5000})
+    boss = StaffFactory(groups=["cfo", "managers"])
+    client.force_login(boss)
+    assert "Assigned to the group “cfo”." in read(client, url(moved)).text()
+    reviews.answer(moved, by=boss)
+    assert "carl changed the values on " in read(client, url(pending)).text()
+
+
 @pytest.mark.parametrize(
     ("people", "warning"),
-    [("maria", "Nobody can answer this."), ("maria, carl", "2 more approvals, and only 1"), ("carl, hana", None)],
+    [("maria", "Nobody can answer this."), ("maria, carl", "needs more approvals than"), ("carl, hana", None)],
 )
 def test_reassigning_warns_when_too_few_can_approve(client, manager, colleague, people, warning):
     pending = runs.invoke(refunds(quorum=2, allow_starter=False), {"amount": 1}, by=manager).pending.get()

@@ -3,6 +3,7 @@
 import pytest
 from django.contrib.auth.models import AnonymousUser, Group, Permission
 from django.db import connection
+from django.test.utils import CaptureQueriesContext
 
 from agentflow import AlreadyAnswered, Conflict, InvalidAnswer, NotAllowed, Review, reviews, runs
 from agentflow.models import PendingResponse
@@ -183,7 +184,10 @@ def test_a_group_without_a_name_is_not_mistaken_for_a_named_person_or_the_permis
 
 def test_deleting_the_starter_leaves_the_question_to_the_others(managers):
     run = gated(by=managers[0], allow_starter=False)
-    managers[0].delete()
+    with CaptureQueriesContext(connection) as queries:
+        managers[0].delete()
+    updated = [query["sql"].split('"')[1] for query in queries if query["sql"].startswith("UPDATE")]
+    assert updated.index("agentflow_run") < updated.index("agentflow_pendingresponse")  # the engine's lock order
     assert run.pending.get().started_by is None
     assert decide(run, by=managers[1]).status == "completed"
 

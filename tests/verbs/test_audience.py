@@ -131,6 +131,24 @@ def test_a_blocked_runs_question_is_unlisted_until_the_code_fits_even_if_it_is_r
     assert list(access.waiting(heir)) == [pending]
 
 
+def test_a_question_that_is_asked_again_on_a_blocked_run_stays_unlisted():
+    first, second = UserFactory.create_batch(2, groups=["managers"])
+    pending = runs.invoke(refunds(quorum=2), {"amount": 1}).pending.get()
+    del GRAPHS["refund"]
+    upkeep.sweep()
+    refunds(quorum=2)
+    reopened = reviews.answer(pending, by=first, changes={"amount": 2})
+    assert not access.waiting(second)
+    upkeep.sweep()
+    assert list(access.waiting(second)) == [reopened]
+
+
+def test_whoever_edited_the_source_is_not_shown_a_forks_question():
+    editor = UserFactory(groups=["managers"])
+    run = runs.edit(runs.invoke(refunds(allow_starter=False), {"amount": 1}), {"amount": 2}, by=editor)
+    assert runs.advance(runs.fork(run.head)).pending.get() not in access.own_responses(editor)
+
+
 def test_visible_runs_narrows_the_decided_list_and_the_banner(settings):
     settings.AGENTFLOW = {"VISIBLE_RUNS": "tests.inbox.flows.own_runs"}
     starter, other = UserFactory.create_batch(2, groups=["managers"])
