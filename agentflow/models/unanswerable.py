@@ -16,6 +16,8 @@ from agentflow.models.decision import Decision
 from agentflow.models.editor import Editor
 from agentflow.models.pending import PendingResponse
 
+_MOST_PARAMETERS = 10_000
+
 
 def unanswerable(viewer: Any, limit: int, **only: Any) -> list[tuple[UUID, str]]:
     """The ids and titles of the oldest that are in the viewer's scope."""
@@ -52,7 +54,8 @@ def _ways_to_an_answer(asked: QuerySet[PendingResponse]) -> Iterator[Q | Exists]
     if has_groups := audience.users_have("groups"):
         members = active.filter(groups__name__in=assignees.filter(pending__in=asked).values("group"))
         sizes = members.values("groups__name").annotate(people=Count("pk", distinct=True))
-        large = sizes.filter(people__gt=most_ruled_out).values("groups__name")
+        # Fetched now, or PostgreSQL may count the members again for each question.
+        large = list(sizes.filter(people__gt=most_ruled_out).values_list("groups__name", flat=True)[:_MOST_PARAMETERS])
         yield Exists(assignees.filter(pending=OuterRef("pk"), group__in=large))
     yield _any_free(assignees.filter(pending=OuterRef("pk"), user__in=active.values("pk")), "user")
     if has_groups:

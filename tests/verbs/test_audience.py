@@ -8,6 +8,7 @@ from uuid import UUID
 import pytest
 from django.contrib.auth import get_user_model
 from django.db import connection
+from django.test.utils import CaptureQueriesContext
 
 from agentflow import Review, access, reviews, runs, upkeep
 from agentflow.graph.registry import GRAPHS
@@ -179,6 +180,14 @@ def tables_in_subplans(plan, is_inside=False):
 def test_the_inboxs_lists_are_joins_so_that_their_time_has_no_cliff(listed):
     plan = json.loads(listed(SuperuserFactory()).explain(format="json"))[0]["Plan"]
     assert set(tables_in_subplans(plan)) == {"auth_group", "auth_user_groups"}
+
+
+def test_the_query_that_visits_each_question_counts_nothing():
+    UserFactory.create_batch(3, groups=["managers"])
+    runs.invoke(refunds(), {"amount": 1})
+    with CaptureQueriesContext(connection) as queries:
+        unanswerable(None, 5)
+    assert ["COUNT(" in query["sql"] for query in queries if "CASE" in query["sql"]] == [False]
 
 
 @pytest.mark.postgres
