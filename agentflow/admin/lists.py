@@ -72,7 +72,7 @@ class UnanswerableFilter(admin.SimpleListFilter):
 
 class ReadOnlyAdmin(_ModelAdmin):
     change_list_template = "admin/agentflow/list.html"
-    list_per_page = 50
+    list_per_page = 25
     show_facets = admin.ShowFacets.NEVER
     show_full_result_count = False
 
