@@ -136,7 +136,6 @@ def ask(
         allow_starter=question.allow_starter,
         created_at=now,
         due_at=replaces.due_at if replaces else due_at,
-        replaces=replaces,
     )
     if replaces and keep_assignees:
         kept = replaces.assignees.values("user_id", "group", "by_permission", "current")

@@ -103,7 +103,7 @@ def _hindrance(user: Any, pending: PendingResponse) -> str:
         return ""
     if pending.decisions.filter(by=user.pk).exists():
         return _("You have approved this. It still needs another person.")
-    if pending.run.status != "waiting":
+    if pending.is_blocked:
         return _("This cannot be answered until a problem with its workflow is fixed. Nothing has been lost.")
     if not PendingResponse.objects.filter(audience.not_barred(user), pk=pending.pk).exists():
         return _("You have edited this run, so someone else must decide.")

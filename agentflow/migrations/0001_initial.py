@@ -288,17 +288,6 @@ class Migration(migrations.Migration):
                 ("shown", models.TextField(default="{}")),
                 ("terms", models.TextField(default="{}")),
                 (
-                    "replaces",
-                    models.ForeignKey(
-                        db_constraint=False,
-                        db_index=False,
-                        null=True,
-                        on_delete=django.db.models.deletion.DO_NOTHING,
-                        related_name="+",
-                        to="agentflow.pendingresponse",
-                    ),
-                ),
-                (
                     "started_by",
                     models.ForeignKey(
                         db_constraint=False,

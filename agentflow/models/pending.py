@@ -46,7 +46,6 @@ class PendingResponse(models.Model):
     closed_at = models.DateTimeField(_("closed"), null=True)
     closed_by = models.TextField(default="")  # a username
     outcome = models.CharField(_("decision"), max_length=100, default="")  # or why it was withdrawn
-    replaces = models.ForeignKey("self", null=True, related_name="+", db_index=False, **LINK)  # changed under a quorum
     audience = models.CharField(max_length=12)  # "permission", "assigned" or "application"
     allow_starter = models.BooleanField(default=True)
     shown = models.TextField(default="{}")
