@@ -16,10 +16,11 @@ from agentflow.errors import (
     ThreadBusy,
 )
 from agentflow.graph.annotations import Ref, Transient, append
+from agentflow.graph.budget import Budget
 from agentflow.graph.builder import Graph
 from agentflow.graph.context import Context, Interrupt
 from agentflow.graph.nodes import END, START
-from agentflow.graph.policies import Budget, Recover, Retry, Sleep
+from agentflow.graph.policies import Recover, Retry, Sleep
 from agentflow.graph.registry import get_graph, register
 from agentflow.graph.review import Answer, Escalate, Review
 

@@ -12,7 +12,7 @@ class AgentflowConfig(AppConfig):
         from django_q.signals import post_spawn
 
         from agentflow import checks  # noqa: F401
-        from agentflow.engine import sweep
+        from agentflow.engine.worker import sweeper
 
-        post_spawn.connect(sweep.start_sweeper, dispatch_uid="agentflow")
+        post_spawn.connect(sweeper.start_sweeper, dispatch_uid="agentflow")
         autodiscover_modules("flows")

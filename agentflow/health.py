@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 
 from agentflow.conf import setting
-from agentflow.engine.claim import earliest_due
+from agentflow.engine.queue.claims import earliest_due
 
 
 @dataclass(frozen=True)

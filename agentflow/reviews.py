@@ -7,9 +7,12 @@ from typing import Any
 
 from django.db.models import QuerySet
 
-from agentflow.engine import answers, db, fit, questions, requests
-from agentflow.engine.context import refuse_own_thread
-from agentflow.engine.tree import Tree, locked
+from agentflow.engine import db
+from agentflow.engine.commands import answering, arguments
+from agentflow.engine.execution.context import refuse_own_thread
+from agentflow.engine.state import reviews
+from agentflow.engine.tree.transaction import Tree, locked
+from agentflow.engine.waits import questions, upgrade
 from agentflow.errors import Conflict, InvalidAnswer, InvalidGraph, NotAllowed
 from agentflow.graph.builder import Graph
 from agentflow.models import PendingResponse, Run, audience
@@ -29,7 +32,7 @@ def waiting_for(user: Any) -> QuerySet[PendingResponse]:
 
 def get(graph: Graph | str, thread: str, key: str) -> PendingResponse:
     """The open response with this key on this thread, or else the latest one."""
-    name, cleaned = requests.name_of(graph), requests.checked_key(thread, "thread")
+    name, cleaned = arguments.name_of(graph), arguments.checked_key(thread, "thread")
     on_thread = Run.objects.filter(graph=name, thread=cleaned, parent=None)
     found = PendingResponse.objects.filter(root__in=on_thread, key=db.clean(key)).order_by("-created_at", "-id")
     still_open = list(found.filter(status="open")[:2])
@@ -55,19 +58,19 @@ def answer(
         raise InvalidAnswer({"comment": [f"A comment is text of at most {_LONGEST_COMMENT:,} characters."]})
     comment = db.clean(comment.replace("\r\n", "\n").strip())
     with _acting_on(pending, by) as (tree, run, current):
-        return answers.answer(tree, run, current, decision, changes, comment)
+        return answering.answer(tree, run, current, decision, changes, comment)
 
 
 def reassign(pending: PendingResponse, to: Any, *, by: Any) -> PendingResponse:
     """Hands an open question to other users or groups. Its deadline and its approvals so far stay."""
     try:
-        assignees = questions.assignees(to)
+        assignees = reviews.assignees(to)
     except InvalidGraph as error:
         raise InvalidAnswer({"to": [str(error)]}) from None
     if not any(assignees.values()):
         raise InvalidAnswer({"to": ["Name at least one user or group."]})
     with _acting_on(pending, by) as (tree, run, current):
-        answers.check_open(current)
+        answering.check_open(current)
         if current.audience == "application":
             raise Conflict("Only the application answers this question, so it cannot be handed to a person.")
         questions.hand_over(tree, run, current, assignees, replace(current._terms, handed="reassigned"))
@@ -77,6 +80,6 @@ def reassign(pending: PendingResponse, to: Any, *, by: Any) -> PendingResponse:
 @contextmanager
 def _acting_on(pending: PendingResponse, by: Any) -> Iterator[tuple[Tree, Run, PendingResponse]]:
     refuse_own_thread(pending.run.graph, pending.run.thread)
-    fit.upgrade_if_old(pending.run)
-    with locked(pending.run, requests.actor(by)) as (tree, run):
+    upgrade.upgrade_if_old(pending.run)
+    with locked(pending.run, arguments.actor(by)) as (tree, run):
         yield tree, run, PendingResponse.objects.get(pk=pending.pk)

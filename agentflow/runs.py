@@ -13,13 +13,14 @@ from typing import Any
 from asgiref.sync import sync_to_async
 from django.db.models import QuerySet
 
-from agentflow.engine import control, inline, requests, starting, travel
-from agentflow.engine.context import refuse_own_thread
-from agentflow.engine.tree import Tree, locked
+from agentflow.engine.commands import arguments, control, editing, forking, starting
+from agentflow.engine.execution.context import refuse_own_thread
+from agentflow.engine.tree.transaction import Tree, locked
+from agentflow.engine.worker import inline
 from agentflow.errors import Conflict, _Misfit
+from agentflow.graph.budget import Budget
 from agentflow.graph.builder import Graph
 from agentflow.graph.nodes import Target
-from agentflow.graph.policies import Budget
 from agentflow.models import Checkpoint, Run, Tag
 from agentflow.models.event import Event, read_events
 from agentflow.models.run import UNFINISHED
@@ -58,19 +59,19 @@ def start(
     pause_after: Sequence[Target] = (),
 ) -> Run:
     """Queues a run. Workers wake when the caller's transaction commits."""
-    plan = requests.plan_of(graph)
-    given, transients = requests.checked_input(plan, input)
-    thread = requests.checked_key(thread, "thread")
+    plan = arguments.plan_of(graph)
+    given, transients = arguments.checked_input(plan, input)
+    thread = arguments.checked_key(thread, "thread")
     refuse_own_thread(plan.name, thread)
-    limit, options = requests.options(plan, given, budget, pause_before=pause_before, pause_after=pause_after)
+    limit, options = arguments.options(plan, given, budget, pause_before=pause_before, pause_after=pause_after)
     return starting.start(
         plan,
         given,
         transients,
         thread=thread,
-        by=requests.actor(by),
-        idempotency_key=requests.checked_key(idempotency_key, "idempotency_key"),
-        if_busy=requests.checked_strategy(if_busy),
+        by=arguments.actor(by),
+        idempotency_key=arguments.checked_key(idempotency_key, "idempotency_key"),
+        if_busy=arguments.checked_strategy(if_busy),
         budget=limit,
         options=options,
     )
@@ -133,14 +134,14 @@ def release(run: Run, *, by: Any = None) -> Run:
 def edit(run: Run, changes: _Values | None, *, goto: Target | None = None, by: Any = None) -> Run:
     """Adds a checkpoint that replaces values. Open reviews are asked again; a paused or failed run stays so."""
     with _acting_on(run, by) as (tree, current):
-        travel.edit(tree, current, changes, goto)
+        editing.edit(tree, current, changes, goto)
     return _fresh(run)
 
 
 def fork(checkpoint: Checkpoint, changes: _Values | None = None, *, by: Any = None) -> Run:
     """Starts a new run on the same thread from a checkpoint, and returns its top-level run."""
     with _acting_on(checkpoint.run, by) as (tree, source):
-        forked = travel.fork(tree, source, checkpoint, changes)
+        forked = forking.fork(tree, source, checkpoint, changes)
     return _fresh(forked)
 
 
@@ -171,21 +172,21 @@ async def astream(run: Run, *, after: int = 0, follow: bool = True) -> AsyncIter
 
 def tag(graph: Graph | str, thread: str, version: int | None = None) -> Tag | None:
     """A thread's tag of that version, or its latest."""
-    tags = Tag.objects.filter(graph=requests.name_of(graph), thread=requests.checked_key(thread, "thread"))
+    tags = Tag.objects.filter(graph=arguments.name_of(graph), thread=arguments.checked_key(thread, "thread"))
     return (tags if version is None else tags.filter(version=version)).order_by("-version").first()
 
 
 def incomplete(graph: Graph | str | None = None) -> QuerySet[Run]:
     """The top-level runs that have not ended. A failed one counts until it is released."""
     found = Run.objects.filter(parent=None, status__in=UNFINISHED, released=False).order_by("created_at")
-    return found if graph is None else found.filter(graph=requests.name_of(graph))
+    return found if graph is None else found.filter(graph=arguments.name_of(graph))
 
 
 @contextmanager
 def _acting_on(run: Run, by: Any) -> Iterator[tuple[Tree, Run]]:
     refuse_own_thread(run.graph, run.thread)
     try:
-        with locked(run, requests.actor(by)) as found:
+        with locked(run, arguments.actor(by)) as found:
             yield found
     except _Misfit as error:
         raise Conflict(f"The run does not fit the code. {error}") from None

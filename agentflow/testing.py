@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
-from agentflow.engine import inline
+from agentflow.engine.worker import inline
 from agentflow.graph.nodes import Target, name_of
 from agentflow.graph.policies import seconds
 from agentflow.models import Checkpoint, Run

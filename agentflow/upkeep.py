@@ -6,21 +6,22 @@ from datetime import timedelta
 
 from django.utils import timezone
 
-from agentflow.engine import claim, fit, pruning, wake
-from agentflow.engine import sweep as sweeper
+from agentflow.engine.commands import pruning, reconcile
+from agentflow.engine.queue import broker, claims
+from agentflow.engine.state import compatibility
 from agentflow.models import Run
 from agentflow.models.run import UNFINISHED
 
 
 def sweep() -> int:
     """Blocks and frees runs to match this code, and wakes workers. Returns how many runs are overdue."""
-    sweeper.block_waiting()
-    sweeper.unblock()
+    reconcile.block_waiting()
+    reconcile.unblock()
     now, overdue = time.time(), 0
-    for queue, due in claim.earliest_due().items():
+    for queue, due in claims.earliest_due().items():
         if due <= now:
             overdue += Run.objects.filter(queue=queue, due__lte=now).count()
-            wake.send(queue)
+            broker.send(queue)
     return overdue
 
 
@@ -29,7 +30,7 @@ def misfits() -> Iterator[tuple[Run, str]]:
     live = Run.objects.filter(status__in=UNFINISHED, root__released=False).order_by("pk")
     batch = list(live[:500])
     while batch:
-        yield from ((run, reason) for run in batch if (reason := fit.misfit(run)))
+        yield from ((run, reason) for run in batch if (reason := compatibility.misfit(run)))
         batch = list(live.filter(pk__gt=batch[-1].pk)[:500])
 
 

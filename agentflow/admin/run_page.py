@@ -118,7 +118,12 @@ def _inspect(request: HttpRequest, shower: Shower, chosen: Checkpoint | None) ->
         return {}
     after, before = chosen._plain_state(), {}
     delta = Delta.loads(chosen.delta)
-    parent = access.checkpoints(request.user).filter(pk__in=[chosen.parent_id]).select_related("run").first()
+    parent = (
+        access.checkpoints(request.user)
+        .filter(pk__in=[chosen.parent_id] if chosen.parent_id else [])
+        .select_related("run")
+        .first()
+    )
     if parent and delta.take is None:
         before = parent._plain_state()
     changes = shower.changes(before, {name: value for name, value in after.items() if name in (*before, *delta.keys)})

@@ -7,10 +7,11 @@ from typing import Any, TypeVar, overload
 
 from agentflow.errors import InvalidGraph, _suggest
 from agentflow.graph import export
+from agentflow.graph.budget import Budget
 from agentflow.graph.functions import Function
 from agentflow.graph.nodes import Exit, Node, Target, name_of
 from agentflow.graph.plan import Plan
-from agentflow.graph.policies import Budget, Duration, Retry, Sleep
+from agentflow.graph.policies import Duration, Retry, Sleep
 from agentflow.graph.review import Review
 
 F = TypeVar("F", bound=Function)

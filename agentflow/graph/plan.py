@@ -7,10 +7,11 @@ from typing import Any
 
 from agentflow.errors import InvalidGraph, InvalidState, MissingInput, _Misfit, _suggest
 from agentflow.graph import review as reviews
+from agentflow.graph.budget import Budget
 from agentflow.graph.codec import Codec, Load
 from agentflow.graph.functions import Function, evaluate, parameters
 from agentflow.graph.nodes import END, START, Exit, Node, name_of
-from agentflow.graph.policies import Budget, Duration, Retry
+from agentflow.graph.policies import Duration, Retry
 from agentflow.graph.state import State, View
 
 

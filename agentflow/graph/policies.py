@@ -1,17 +1,14 @@
-"""How steps wait, fail, recover and cost."""
+"""How steps wait, fail and recover."""
 
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from datetime import timedelta
 from decimal import ROUND_UP, Decimal, InvalidOperation
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from agentflow.errors import InvalidGraph
 from agentflow.graph.functions import Function
-
-if TYPE_CHECKING:
-    from agentflow.graph.review import Review
 
 Duration = float | timedelta
 _LONGEST = 1000 * 365 * 86400
@@ -130,15 +127,3 @@ class Recover:
     def result(cls, update: Mapping[str, Any] | None) -> "Recover":
         """Goes on as if the step had returned the update."""
         return cls(False, update)
-
-
-@dataclass(frozen=True)
-class Budget:
-    """The most that a run and its children may spend. With `ask`, a person may grant `limit` once more."""
-
-    limit: Decimal | float | str
-    _: KW_ONLY
-    ask: "Review | None" = None
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "limit", amount(self.limit, "A budget's limit"))

@@ -12,11 +12,12 @@ from django.forms import BaseForm
 from agentflow.errors import InvalidGraph, InvalidState, _suggest
 from agentflow.graph import review as reviews
 from agentflow.graph.annotations import append
+from agentflow.graph.budget import Budget
 from agentflow.graph.codec import Key
 from agentflow.graph.functions import is_async, parameters, placeholders
 from agentflow.graph.nodes import END, START, Exit, Node
 from agentflow.graph.plan import Plan
-from agentflow.graph.policies import Budget, Retry, amount, count, seconds
+from agentflow.graph.policies import Retry, amount, count, seconds
 
 Faults = Iterator[str]
 _NAME = re.compile(r"[^/\x00-\x1f\ud800-\udfff]{1,100}")

@@ -7,7 +7,8 @@ from django.apps import apps
 from django.db import connection
 
 from agentflow import runs, upkeep
-from agentflow.engine import claim, sweep
+from agentflow.engine.commands import reconcile
+from agentflow.engine.queue import claims
 from agentflow.models import Run
 from tests.benchmarks import flows, ours_inline
 from tests.benchmarks.workloads import connect, expect, median_ms, timed
@@ -25,14 +26,14 @@ def costs(url, finished=0, waiting=0):
         yield {
             "step": step["ms"],
             "claim": _claim_ms(),
-            "sweep": median_ms(lambda: (claim.next_due(""), sweep.unblock()), 100),
+            "sweep": median_ms(lambda: (claims.next_due(""), reconcile.unblock()), 100),
             "full_sweep": median_ms(upkeep.sweep, 5),
         }
 
 
 def _claim_ms():
     started = [runs.start(flows.counter, {"n": 0, "stop": 1}) for _ in range(CLAIMS)]
-    claims = [timed(claim.claim, 1, queue="") for _ in started]
+    claims = [timed(claims.claim, 1, queue="") for _ in started]
     expect([run.pk for _, claimed in claims for run in claimed], [run.pk for run in started])
     for run in started:
         runs.cancel(run)

@@ -67,7 +67,7 @@ def listen(url, auth, barrier, opened):
 
 def publish(followed, count, rate):
     """Commits events as a step's `emit` would, with no worker to compete for the processors."""
-    from agentflow.engine.tree import locked
+    from agentflow.engine.tree.transaction import locked
 
     chosen, began = random.Random(1).choices(followed, k=count), time.monotonic()
     for number, run in enumerate(chosen):

@@ -9,7 +9,8 @@ from unittest import mock
 from django_q.brokers.orm import ORM
 from django_q.brokers.redis_broker import Redis
 
-from agentflow.engine import commit, tree
+from agentflow.engine.execution import commit
+from agentflow.engine.tree import transaction
 
 
 def switch(name):
@@ -57,4 +58,4 @@ def install():
     if os.environ.get("CHAOS_WITHOUT_FENCE"):
         # The fence has two forms: a condition in the commit's SQL, and the same comparison made under a lock.
         mock.patch.object(commit, "_FENCE", "id = %s AND (token = %s OR head_id = %s OR true)").start()
-        mock.patch.object(tree, "owns", lambda claimed, now: True).start()
+        mock.patch.object(transaction, "owns", lambda claimed, now: True).start()

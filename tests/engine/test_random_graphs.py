@@ -10,9 +10,10 @@ import pytest
 from django.db.models import F
 
 from agentflow import Conflict, register, reviews, runs
-from agentflow.engine import claim, frames
-from agentflow.engine.drive import drive
-from agentflow.engine.lease import Lease
+from agentflow.engine.execution.driver import drive
+from agentflow.engine.execution.lease import Lease
+from agentflow.engine.queue import claims
+from agentflow.engine.state import loading
 from agentflow.models import Checkpoint, PendingResponse, Run
 from agentflow.models.run import ENDED, UNFINISHED
 from agentflow.testing import drain
@@ -57,7 +58,7 @@ def move_one(rng):
     due = list(Run.objects.filter(due__lte=time.time()).order_by("id").values_list("pk", flat=True))
     if due:
         Run.objects.filter(pk=rng.choice(due)).update(due=1)
-        drive(FickleLease(claim.claim(1)[0], rng))
+        drive(FickleLease(claims.claim(1)[0], rng))
     return bool(due)
 
 
@@ -85,7 +86,7 @@ def meddle(rng):
         elif roll < 0.8:
             runs.edit(run, {})
         else:
-            frames.cache.clear()
+            loading.cache.clear()
 
 
 def example(seed):

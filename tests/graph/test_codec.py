@@ -16,7 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field, SecretStr
 
 from agentflow import InvalidGraph, InvalidState, runs
 from agentflow.graph.codec import Key, dumps, loads
-from tests.verbs.kit import flow, node
+from tests.support.kit import flow, node
 
 
 class Colour(enum.Enum):

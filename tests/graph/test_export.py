@@ -2,7 +2,7 @@ import json
 import re
 
 from agentflow import END, START
-from tests.verbs.kit import ask, build, chain, deploy, each, fan, flow, node
+from tests.support.kit import ask, build, chain, deploy, each, fan, flow, node
 
 
 def pairs(graph):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from agentflow import END, START, runs
 from agentflow.testing import assert_path
-from tests.verbs.kit import build, deploy, node, paid, pay
+from tests.support.kit import build, deploy, node, paid, pay
 
 pytestmark = pytest.mark.django_db
 

@@ -20,7 +20,7 @@ from agentflow import (
     runs,
 )
 from tests.bank.models import Account
-from tests.verbs.kit import ask, build, chain, flow, node
+from tests.support.kit import ask, build, chain, flow, node
 
 
 def faults(graph):

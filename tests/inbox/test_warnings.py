@@ -9,7 +9,7 @@ from tests.inbox.flows import refunds
 from tests.inbox.reading import Page, read
 from tests.inbox.test_review import question, url
 from tests.support.factories import StaffFactory
-from tests.verbs.kit import ask, each, fan, node
+from tests.support.kit import ask, each, fan, node
 
 
 def late_answer(client, pending):

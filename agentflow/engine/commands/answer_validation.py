@@ -1,0 +1,91 @@
+"""Checks the changes that come with an answer, the same way for every door."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from django.core.exceptions import ValidationError
+from django.db.models import QuerySet
+from django.forms import BoundField, MultiValueField
+
+from agentflow.engine.state import edit_rules, visits
+from agentflow.engine.state.visits import Visit
+from agentflow.errors import InvalidAnswer, InvalidState, MissingInput, _suggest
+from agentflow.graph.functions import evaluate, on_callers_values
+from agentflow.graph.review import APPROVE, REJECT, Review
+from agentflow.graph.state import Delta, State, Writer
+from agentflow.graph.terms import Terms
+from agentflow.models.base import load_rows
+
+Errors = dict[str, list[str]]
+
+
+def vet(visit: Visit, review: Review | None, terms: Terms, decision: str, changes: Any) -> dict[str, Any]:
+    """The changes that differ from what was shown, as plain JSON. Raises InvalidAnswer with every fault."""
+    if changes is not None and not isinstance(changes, Mapping):
+        raise InvalidAnswer({"changes": [f"Expected a dict of keys and values, not {type(changes).__name__}."]})
+    if decision == REJECT:
+        return {}
+    errors: Errors = defaultdict(list)
+    shown = visit.frame.state.after(Delta(set=terms.changes))
+    given = {}
+    for name, value in (changes or {}).items():
+        if name in terms.edit:
+            given[name] = value
+        else:
+            errors[str(name)].append(f"This is not one of the keys that may be changed. {_suggest(name, terms.edit)}")
+    if review and review.form and (given or decision == APPROVE):
+        given = _through_form(review.form, visit, shown, given, errors, whole=decision == APPROVE)
+    own: dict[str, Any] = {}
+    for name, value in given.items():
+        try:
+            changed = Writer(visit.plan.codec, shown, load_rows).replace({name: value}).finish().set
+            edit_rules.protect_reducers(visit.run, changed)
+            own |= changed
+        except InvalidState as error:
+            errors[name].append(str(error))
+    view = visit.view(visits.changed(visit, Delta(set={**terms.changes, **own})))
+    if decision == APPROVE:
+        for name in terms.edit:
+            if name not in view and name not in errors:
+                errors[name].append("This must be filled in to approve.")
+        if review and review.check and not errors:
+            _check(review, view, errors)
+    if errors:
+        raise InvalidAnswer(errors)
+    return own
+
+
+def _through_form(
+    form_class: Any, visit: Visit, shown: State, given: dict[str, Any], errors: Errors, *, whole: bool
+) -> dict[str, Any]:
+    view = visit.view(shown)
+    data = {**{name: view[name] for name in form_class.base_fields if name in view}, **given}
+    for name, field in form_class.base_fields.items():
+        if isinstance(field, MultiValueField) and name in data:
+            parts = field.widget.decompress(data[name])
+            data |= {name + suffix: part for suffix, part in zip(field.widget.widgets_names, parts, strict=False)}
+    form = form_class(data=data)
+    for name, messages in form.errors.items():
+        if whole or name in given or name == "__all__":
+            errors[name] += messages
+    cleaned = form.cleaned_data.items()
+    return {name: value for name, value in cleaned if name in given or (whole and _was_derived(form[name], value))}
+
+
+def _was_derived(field: BoundField, cleaned: Any) -> bool:
+    """Whether the form's own `clean` set this value. A field that merely tidied an untouched one changed nothing."""
+    untouched = field.field.clean(field.data)
+    return list(cleaned) != list(untouched) if isinstance(cleaned, QuerySet) else bool(cleaned != untouched)
+
+
+def _check(review: Review, view: Mapping[str, Any], errors: Errors) -> None:
+    try:
+        with on_callers_values("The review's check", expected=(ValidationError,)):
+            evaluate(review.check, view)
+    except ValidationError as error:
+        found = error.message_dict if hasattr(error, "error_dict") else {"__all__": error.messages}
+        for name, messages in found.items():
+            errors[name] += messages
+    except (InvalidState, MissingInput) as error:
+        errors["__all__"].append(str(error))

@@ -1,0 +1,114 @@
+"""Checks the arguments of the verbs, before anything is written."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from decimal import Decimal
+from typing import Any
+
+from agentflow.engine.state import reviews, visits
+from agentflow.engine.state.loading import Frame
+from agentflow.engine.state.visits import Visit
+from agentflow.errors import InvalidGraph, InvalidState, NotAllowed, _suggest
+from agentflow.graph import validation
+from agentflow.graph.budget import Budget
+from agentflow.graph.builder import Graph
+from agentflow.graph.plan import Plan
+from agentflow.graph.policies import amount
+from agentflow.graph.registry import GRAPHS, get_graph
+from agentflow.graph.state import Delta, State, Writer
+from agentflow.models import Run
+
+STRATEGIES = ("reject", "join", "enqueue", "replace")
+_KEY = re.compile(r"[^\x00-\x1f\ud800-\udfff]{1,200}")
+
+
+def name_of(graph: Graph | str) -> str:
+    return graph.name if isinstance(graph, Graph) else graph
+
+
+def plan_of(graph: Graph | str) -> Plan:
+    if isinstance(graph, Graph) and GRAPHS.get(graph.name) is not graph:
+        raise InvalidGraph(f"Graph {graph.name!r} is not registered. Call register() on it, in an app's flows module.")
+    return get_graph(name_of(graph))._plan
+
+
+def actor(by: Any) -> Any:
+    if by is not None and not (getattr(by, "is_authenticated", False) and by.pk is not None):
+        raise NotAllowed("`by` must be a signed-in user, or None for the application.")
+    return by
+
+
+def checked_key(key: Any, what: str) -> str | None:
+    """A thread or idempotency key. Spaces around it are dropped, and a number or UUID is taken as its text."""
+    if key is None:
+        return None
+    text = str(key).strip()
+    if not _KEY.fullmatch(text):
+        raise InvalidState(f"{what} must be 1 to 200 characters, with no control characters.", what)
+    return text
+
+
+def checked_strategy(if_busy: str) -> str:
+    if if_busy not in STRATEGIES:
+        raise InvalidState(f"if_busy cannot be {if_busy!r:.100}. {_suggest(if_busy, STRATEGIES)}", "if_busy")
+    return if_busy
+
+
+def checked_input(plan: Plan, given: Any) -> tuple[Delta, dict[str, Any]]:
+    if isinstance(given, Mapping) and plan.inputs is not None:
+        for name in given:
+            if name not in plan.inputs:
+                message = f"{name!r:.100} is not an input of {plan.name!r}. {_suggest(name, plan.inputs)}"
+                raise InvalidState(message, str(name))
+    visit = Visit(_NO_RUN, plan, Frame())
+    writer = Writer(plan.codec, State(), None).update(given)
+    delta = writer.finish()
+    visits.changed(visit, delta)
+    return delta, writer.transients
+
+
+def limit_of(budget: Any) -> Decimal | None:
+    return None if budget is None else amount(budget.limit if isinstance(budget, Budget) else budget, "budget")
+
+
+def options(plan: Plan, given: Delta, budget: Any, **breakpoints: Any) -> tuple[Decimal | None, dict[str, Any]]:
+    """The run's budget, and the options that it keeps even if the graph's code goes away."""
+    limit = limit_of(plan.budget if budget is None else budget)
+    flags = {"keep": not plan.release, "release_on_error": plan.release_on_error, "budgeted": limit is not None}
+    found: dict[str, Any] = {name: True for name, is_set in flags.items() if is_set}
+    if budget is not None:
+        found["budget"] = budget_terms(Visit(_NO_RUN, plan, Frame(state=State().after(given))), budget)
+    for option, targets in breakpoints.items():
+        if targets:
+            found[option] = _breakpoints(plan, option, targets)
+    return limit, found
+
+
+def budget_terms(visit: Visit, budget: Any) -> dict[str, Any]:
+    """Stored data never names code, so the review of a budget that is given to a verb is evaluated now."""
+    terms: dict[str, Any] = {"limit": str(limit_of(budget))}
+    if isinstance(budget, Budget) and budget.ask:
+        if faults := list(validation.budget_review_faults(visit.plan, budget.ask)):
+            raise InvalidGraph(f"The budget's review is invalid: {' '.join(faults)}")
+        terms["ask"] = asdict(reviews.compose(visit, budget.ask, "budget", "budget"))
+    return terms
+
+
+def _breakpoints(plan: Plan, option: str, targets: Any) -> list[str]:
+    names = [plan.name_of(one) for one in ([targets] if isinstance(targets, str) or callable(targets) else targets)]
+    known = list(_names_and_paths(plan, ""))
+    for name in names:
+        if name != "*" and name not in known:
+            raise InvalidState(f"{option} names the unknown node {name!r:.100}. {_suggest(name, known)}", option)
+    return names
+
+
+def _names_and_paths(plan: Plan, scope: str) -> Iterator[str]:
+    for node in plan.nodes.values():
+        yield from {node.name, scope + node.name}
+        if node.kind == "subgraph":
+            yield from _names_and_paths(node.action, f"{scope}{node.name}/")
+
+
+_NO_RUN = Run()

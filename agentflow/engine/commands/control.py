@@ -1,0 +1,117 @@
+"""Pauses, resumes, retries, cancels and releases runs. The caller holds the tree's lock."""
+
+import time
+from typing import Any
+
+from django.db.models import QuerySet
+
+from agentflow.engine.commands import arguments
+from agentflow.engine.commands.editing import note_editor
+from agentflow.engine.state import compatibility, edit_rules, visits
+from agentflow.engine.tree import checkpoints, status, threads
+from agentflow.engine.tree.transaction import Tree
+from agentflow.engine.waits import questions, upgrade
+from agentflow.errors import BudgetExceeded, Conflict, InvalidState
+from agentflow.graph.codec import dumps, loads
+from agentflow.graph.functions import on_callers_values
+from agentflow.graph.nodes import END
+from agentflow.models import Run
+from agentflow.models.run import ENDED, ENTER, UNFINISHED
+
+
+def _refuse(run: Run, verb: str) -> Conflict:
+    return Conflict(f"Run {run.pk} is {run.status}{' and released' if run.released else ''}, so it cannot be {verb}.")
+
+
+def _unfinished(run: Run) -> QuerySet[Run]:
+    found = Run.objects.filter(root=run.root_id, status__in=UNFINISHED)
+    return found.filter(pk__in=run._family()) if run.parent_id else found
+
+
+def pause(tree: Tree, run: Run) -> None:
+    if run.status in (*ENDED, "failed"):
+        raise _refuse(run, "paused")
+    tree.set_all(_unfinished(run), pausing=True)
+    # The rest pause when a worker next moves them.
+    is_due = run.status == "queued" and run.due is not None and run.due <= time.time()
+    if is_due and run.phase == ENTER and run.node != END:
+        questions.pause(tree, run, f"Paused before {run._path(run.node)}")
+
+
+def resume(tree: Tree, run: Run, update: Any, *, step: bool) -> None:
+    if run.status == "completed" and not update:
+        return
+    pauses = list(run.pending.filter(kind="interrupt"))
+    if not pauses and (update or step or not run.pausing or run.status not in UNFINISHED):
+        if run.pending.exists():
+            raise Conflict(f"Run {run.pk} waits for a review, which only reviews.answer() can pass.")
+        raise Conflict(f"Run {run.pk} is {run.status}, and not paused.")
+    if update and len(pauses) > 1:
+        raise Conflict(f"{len(pauses)} children of run {run.pk} are paused. To give an update, resume one of them.")
+    tree.set_all(_unfinished(run), pausing=step)
+    for parent in tree.ancestors(run):
+        tree.set(parent, pausing=step)
+    for pending in pauses:
+        paused = tree.get(pending.run_id)
+        if update:
+            _apply(tree, paused, update)
+        questions.close(tree, pending, "answered")
+        checkpoints.remember(tree, paused, pause=None, resumed=True, stepping=step or None)
+        tree.log(paused, "resumed", {"pending": pending.pk})
+        status.wake(tree, paused)
+
+
+def _apply(tree: Tree, run: Run, update: Any) -> None:
+    visit = upgrade.adopt_for_verb(tree, run)
+    with on_callers_values("A reducer"):
+        writer = visit.writer().update(update)
+    for name in writer.transients:
+        raise InvalidState(f"{name!r} is Transient, so only a step can set it.", name)
+    delta = writer.finish()
+    before, after = visit.frame.state.values, visits.changed(visit, delta).values
+    tree.flush()
+    edit_rules.protect_approvals(
+        run, run.head_id, [key for key in delta.keys if dumps(before.get(key)) != dumps(after[key])]
+    )
+    checkpoints.write_within_visit(tree, visit, "edit", delta)
+    note_editor(tree)
+
+
+def retry(tree: Tree, run: Run, given: Any) -> None:
+    budget = arguments.limit_of(given)
+    if run.status != "failed" or tree.root.released:
+        raise _refuse(tree.root if tree.root.released else run, "retried")
+    if budget is not None:
+        for one in tree.select(_unfinished(tree.root)):
+            tree.set(one, options=dumps({**loads(one.options), "budgeted": True}))
+        tree.set(run, budget=budget)
+        if run.parent_id is None:
+            terms = arguments.budget_terms(compatibility.visit_of(run, place=False), given)
+            tree.set(run, options=dumps({**loads(run.options), "budget": terms}))
+    failed = tree.select(_unfinished(run).filter(status="failed").order_by("depth", "position"))
+    parents = {one.parent_id for one in failed}
+    for one in failed:
+        if budget is not None and one.budget is not None and one.error.startswith(BudgetExceeded.__name__):
+            tree.set(one, budget=max(one.budget, budget))
+        if one.pk not in parents:
+            checkpoints.remember(tree, one, failures=None, recoveries=None)
+            tree.set(one, crashes=0, error="", traceback="", ended_at=None)
+            tree.log(one, "resumed", {"reason": "Retried"})
+            status.wake(tree, one)
+
+
+def cancel(tree: Tree) -> None:
+    root = tree.root
+    if root.status in ENDED or root.released:
+        raise _refuse(root, "cancelled")
+    status.end(tree, root, "cancelled", f"Cancelled by {tree.by.get_username()}" if tree.by else "Cancelled")
+
+
+def release(tree: Tree) -> None:
+    root = tree.root
+    if root.released or root.status not in (*ENDED, "failed"):
+        raise _refuse(root, "released")
+    if "keep" in loads(root.options):  # the thread's memory goes with it, so the next run starts empty
+        remembered = threads.runs_on(root.graph, root.thread).filter(released=False, status__in=ENDED)
+        remembered.filter(ended_at__lte=root.ended_at).update(released=True)
+    threads.leave(tree, release=True)

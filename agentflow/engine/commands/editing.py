@@ -1,0 +1,97 @@
+"""Edits a run, by adding a checkpoint."""
+
+from typing import Any
+
+from django.utils import timezone
+
+from agentflow.engine.state import compatibility, drafts, edit_rules, visits
+from agentflow.engine.state.visits import Visit, Way
+from agentflow.engine.tree import checkpoints, status
+from agentflow.engine.tree.transaction import Tree
+from agentflow.engine.waits import questions, upgrade
+from agentflow.errors import Conflict, InvalidState, _Misfit, _suggest
+from agentflow.graph.functions import on_callers_values
+from agentflow.graph.nodes import END, Target
+from agentflow.graph.state import Delta, State
+from agentflow.models import Run
+from agentflow.models.editor import Editor
+from agentflow.models.run import ENDED, ENTER, JOIN, RETURN
+
+
+def note_editor(tree: Tree) -> None:
+    if tree.by:
+        tree.insert(Editor, {"root_id": tree.root.pk, "user_id": tree.by.pk, "created_at": timezone.now()})
+
+
+def plan_change(visit: Visit, changes: Any, goto: str | None = None) -> tuple[Delta, State, Way]:
+    """Validates changes at a checkpoint, and chooses the way out of it again. It writes nothing."""
+    delta = visit.writer().replace(changes).finish()
+    edit_rules.protect_reducers(visit.run, delta.keys)
+    state = visits.changed(visit, delta)
+    phase, node = (ENTER, goto) if goto else visit.frame.restart
+    node = visit.plan.current_name(node)
+    with on_callers_values(f"The route after {node!r}"):
+        return delta, state, visits.into(node) if phase == ENTER else visits.out_of(visit.plan, node, state)
+
+
+def edit(tree: Tree, run: Run, changes: Any, target: Target | None) -> None:
+    _check_editable(tree, run, target)
+    visit = _editable_visit(tree, run)
+    goto = None if target is None else visit.plan.name_of(target)
+    if goto is not None:
+        _check_goto(visit, goto)
+    try:
+        delta, state, way = plan_change(visit, changes, goto)
+    except _Misfit as error:
+        raise Conflict(f"The run does not fit the code. {error} Or name its next node with goto.") from None
+    tree.flush()
+    edit_rules.protect_approvals(run, run.head_id, delta.keys)
+    pending = questions.open_on(run)
+    is_paused = pending is not None and pending.kind == "interrupt"
+    checkpoints.write(tree, visit, drafts.draft(visit, "edit", "", delta, state, None if run.status in ENDED else way))
+    tree.log(run, "edited", {"checkpoint": run.head_id, "keys": delta.keys})
+    note_editor(tree)
+    if pending and not is_paused:
+        questions.close(tree, pending, "withdrawn", "edited")
+    if run.status not in (*ENDED, "failed") and not is_paused:
+        status.wake(tree, run)
+
+
+def _check_editable(tree: Tree, run: Run, goto: Target | None) -> None:
+    parent = tree.get(run.parent_id) if run.parent_id else None
+    why = ""
+    if tree.root.released:
+        why = "it is released. Fork it instead"
+    elif run.head_id is None:
+        why = "it has not begun"
+    elif run.leased or (parent and parent.leased):
+        why = "it is executing. Pause it first"
+    elif run.phase in (JOIN, RETURN):
+        why = "it has children that are not merged yet. Edit the child"
+    elif parent and (parent.visit != run.batch or parent.status in ENDED):
+        why = "its parent has gone on without it. Edit the parent, or fork"
+    elif goto is not None and run.status not in ("failed", "blocked"):
+        why = f"it is {run.status}, and goto is only for a failed or blocked run"
+    if why:
+        raise Conflict(f"Run {run.pk} cannot be edited: {why}.")
+
+
+def _editable_visit(tree: Tree, run: Run) -> Visit:
+    """A blocked run may be edited as it stands, since the edit may be what makes it fit."""
+    try:
+        visit = compatibility.visit_of(run, place=False)
+    except _Misfit as error:
+        raise Conflict(f"The run does not fit the code. {error}") from None
+    if run.status == "blocked" and visit.frame.version == visit.plan.version:
+        return visit
+    return upgrade.adopt_for_verb(tree, run, place=False)
+
+
+def _check_goto(visit: Visit, goto: str) -> None:
+    plan, run = visit.plan, visit.run
+    allowed = {*plan.nodes, END}
+    if run.role in ("parallel", "map"):
+        way = plan.split(run.split)
+        allowed = {way.join, *plan.branch_nodes(way)}
+    if goto not in allowed:
+        raise InvalidState(f"goto cannot lead this run to {goto!r:.100}. {_suggest(goto, sorted(allowed))}", "goto")

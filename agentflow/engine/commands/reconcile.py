@@ -1,0 +1,85 @@
+"""Blocks the runs that a deploy has left behind, and frees those that fit again."""
+
+from collections.abc import Iterator
+from uuid import UUID
+
+from django.db.models import QuerySet
+
+from agentflow.engine.state import compatibility
+from agentflow.engine.tree import status
+from agentflow.engine.tree.transaction import locked
+from agentflow.engine.waits import questions, upgrade
+from agentflow.errors import _Misfit
+from agentflow.graph.registry import GRAPHS
+from agentflow.models import Run
+from agentflow.models.run import ENTER, JOIN, RETURN, UNFINISHED
+
+
+def block_waiting() -> None:
+    """Upgrades or blocks the waiting runs that a deploy has left behind, so that nobody answers a stale question."""
+    for waiting in _waiting_under_other_code():
+        _follow_deploy(waiting.filter(phase=ENTER))
+
+
+def _waiting_under_other_code() -> Iterator[QuerySet[Run]]:
+    """Hops along the status index, so that the runs which wait under this very code are never read."""
+    waiting = Run.objects.filter(status="waiting")
+    graphs, graph = waiting.order_by("graph").values_list("graph", flat=True), ""
+    while graph := graphs.filter(graph__gt=graph).first() or "":
+        digest = GRAPHS[graph]._plan.digest if graph in GRAPHS else ""
+        yield waiting.filter(graph=graph, structure__lt=digest)
+        yield waiting.filter(graph=graph, structure__gt=digest)
+
+
+def _follow_deploy(waiting: QuerySet[Run]) -> None:
+    for place in list(waiting.values("graph", "scope", "version", "role", "split", "join", "node").distinct()):
+        try:
+            plan = compatibility.plan_for(Run(phase=ENTER, **place))
+        except _Misfit as error:
+            for found in waiting.filter(**place):
+                _block(found, str(error))
+            continue
+        for found in waiting.filter(**place) if place["version"] < plan.version else ():
+            if reason := compatibility.misfit(found):
+                _block(found, reason)
+            else:
+                upgrade.upgrade_if_old(found)
+
+
+def _block(found: Run, reason: str) -> None:
+    with locked(found) as (tree, run):
+        if run.token == found.token:
+            status.block(tree, run, reason)
+
+
+def unblock(root: UUID | None = None) -> None:
+    """Lets the blocked runs that fit this code go on."""
+    for run in blocked_but_fitting(Run.objects.filter(root=root) if root else Run.objects.all(), set()):
+        free(run)
+
+
+def blocked_but_fitting(runs: QuerySet[Run], misfits: set[tuple[UUID, int]]) -> Iterator[Run]:
+    """`misfits` holds those that need no second look until they change, and is kept up to date."""
+    blocked = set(runs.filter(status="blocked").values_list("pk", "token"))
+    misfits &= blocked
+    for pk, token in sorted(blocked - misfits):
+        for run in Run.objects.filter(pk=pk, token=token):
+            if _is_blocked_by_child(run) or compatibility.misfit(run):
+                misfits.add((pk, token))
+            else:
+                yield run
+
+
+def free(found: Run) -> None:
+    with locked(found) as (tree, run):
+        if run.token == found.token:
+            tree.log(run, "resumed", {"reason": "The code fits again"})
+            if pending := questions.open_on(run):
+                questions.wait_for(tree, run, pending)
+                upgrade.adopt(tree, compatibility.visit_of(run))
+            else:
+                status.wake(tree, run)
+
+
+def _is_blocked_by_child(run: Run) -> bool:
+    return run.phase in (JOIN, RETURN) and Run.objects.filter(parent=run.pk, status__in=UNFINISHED).exists()

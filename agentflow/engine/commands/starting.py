@@ -1,0 +1,147 @@
+"""Creates a top-level run, and its first checkpoint."""
+
+import hashlib
+import json
+import time
+from decimal import Decimal
+from typing import Any
+
+from django.db.models import Max
+from django.utils import timezone
+
+from agentflow.engine import db
+from agentflow.engine.state import compatibility, drafts, loading, visits
+from agentflow.engine.state.loading import Frame
+from agentflow.engine.state.visits import Visit
+from agentflow.engine.tree import checkpoints, status, threads
+from agentflow.engine.tree.transaction import Tree, lock_thread, locked
+from agentflow.engine.waits import upgrade
+from agentflow.errors import Conflict, ThreadBusy, _Misfit
+from agentflow.graph.codec import dumps
+from agentflow.graph.functions import on_callers_values
+from agentflow.graph.nodes import START
+from agentflow.graph.plan import Plan
+from agentflow.graph.state import Delta, State
+from agentflow.models import Run
+from agentflow.models.base import load_rows, new_id
+from agentflow.models.start_key import StartKey
+
+
+def start(
+    plan: Plan,
+    given: Delta,
+    transients: dict[str, Any],
+    *,
+    thread: str | None,
+    by: Any,
+    idempotency_key: str | None,
+    if_busy: str,
+    budget: Decimal | None,
+    options: dict[str, Any],
+) -> Run:
+    """Returns the new run, or an existing one. `_created` on it says which."""
+    pk, writes = new_id(), list(given.writes())
+    run = Run(
+        id=pk,
+        root_id=pk,
+        graph=plan.name,
+        thread=thread or str(pk),
+        started_by_id=by.pk if by else None,
+        created_at=timezone.now(),
+        version=plan.version,
+        budget=budget,
+        node=START,
+    )
+    run.options, run.memo = dumps(options), dumps({"input": writes, "version": plan.version})
+    with db.writing():
+        key = None
+        if idempotency_key is not None:
+            key = StartKey(
+                _hash([plan.name, str(by.pk) if by else None, idempotency_key]), _hash([thread, dict(writes)])
+            )
+            if first := _started_before(key):
+                return _mark(first, created=False)
+        for name, plain in writes:  # only now, since the first run may have deleted the rows that it was given
+            if plan.codec.keys[name].has_refs:
+                plan.codec.keys[name].decode(plain, load_rows)
+        ahead = _make_room(run, if_busy, by) if thread else None
+        if ahead and if_busy == "join":
+            run = ahead
+        else:
+            _create(Tree(run, by), plan, transients, in_line=ahead is not None)
+        if key:
+            StartKey.objects.create(key=key.key, request=key.request, run_id=run.pk)
+    return _mark(run, created=run is not ahead)
+
+
+def _create(tree: Tree, plan: Plan, transients: dict[str, Any], *, in_line: bool) -> None:
+    run = tree.root
+    run.structure_id = upgrade.store_structure(tree, plan)
+    tree.add(run)
+    if in_line:
+        last = threads.holders(run.graph, run.thread).aggregate(last=Max("position"))["last"]
+        tree.set(run, reason=threads.IN_LINE, position=last + 1)
+    else:
+        try:
+            loading.cache.put(begin(tree, Visit(run, plan, Frame()), transients).frame)
+        except _Misfit as error:
+            status.block(tree, run, str(error))
+        else:
+            tree.set(run, due=time.time())
+    tree.close()
+
+
+def _mark(run: Run, *, created: bool) -> Run:
+    vars(run)["_created"] = created
+    return run
+
+
+def _hash(parts: list[Any]) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def _started_before(key: StartKey) -> Run | None:
+    lock_thread("", key.key)
+    first = StartKey.objects.select_related("run").filter(key=key.key).first()
+    if first and first.request != key.request:
+        raise Conflict(f"This idempotency key started run {first.run_id} with other input or thread. Use a new key.")
+    return first.run if first else None
+
+
+def _make_room(run: Run, if_busy: str, by: Any) -> Run | None:
+    """The newest run that still holds the thread, once `if_busy` has been followed."""
+    lock_thread(run.graph, run.thread)
+    holders = threads.holders(run.graph, run.thread)
+    if if_busy == "replace":
+        for holder in holders.order_by("-position"):  # from the back, so that none gets its turn
+            with locked(holder, by) as (tree, current):
+                status.end(tree, current, "cancelled", f"Replaced by run {run.pk}")
+        return None
+    newest = holders.first()
+    if newest and if_busy == "reject":
+        raise ThreadBusy(
+            f"Thread {run.thread!r} of {run.graph!r} is held by run {newest.pk}, which is {newest.status}. "
+            'Wait for it, or pass if_busy="join", "enqueue" or "replace".',
+            newest,
+        )
+    return newest
+
+
+def begin(tree: Tree, visit: Visit, transients: dict[str, Any] | None = None) -> Visit:
+    """Writes the input checkpoint, on top of the thread's memory if it has one."""
+    run, plan = visit.run, visit.plan
+    memory = compatibility.remembered(run)
+    base = loading.load(memory.head_id) if memory else Frame()
+    upgrade = compatibility.upgrade_delta(plan, base) or Delta()
+    state = State(base.state.values, base.state.sizes).after(upgrade)
+    visit = Visit(run, plan, Frame(base.id, state, base.weight))
+    writer = visit.writer()
+    for name, plain in compatibility.stored_input(plan, run).items():
+        with on_callers_values("A reducer"):
+            writer.replay(name, plain)
+    delta = writer.finish()
+    state = visits.changed(visit, delta, transients)
+    delta.take, delta.set = upgrade.take, {**upgrade.set, **delta.set}
+    way = visits.out_of_or_later(plan, START, state)
+    tree.set(run, ancestor_id=memory.pk if memory else None)
+    return checkpoints.write(tree, visit, drafts.draft(visit, "input", "", delta, state, way))

@@ -1,0 +1,189 @@
+"""Moves one claimed run, visit by visit, until it stops or its turn is over."""
+
+import time
+from datetime import UTC, datetime
+
+from agentflow.conf import setting
+from agentflow.engine.commands import answering
+from agentflow.engine.commands.starting import begin
+from agentflow.engine.db.errors import Fenced
+from agentflow.engine.execution import failure, splitting
+from agentflow.engine.execution.attempt import run_step
+from agentflow.engine.execution.commit import commit
+from agentflow.engine.execution.joining import merge
+from agentflow.engine.execution.lease import Lease
+from agentflow.engine.queue import broker, claims
+from agentflow.engine.state import compatibility, drafts, loading, reviews, visits
+from agentflow.engine.state.visits import Visit, recall
+from agentflow.engine.tree import checkpoints, status
+from agentflow.engine.tree.transaction import fenced
+from agentflow.engine.waits import questions, upgrade
+from agentflow.errors import MissingInput, StepLimitExceeded
+from agentflow.graph.functions import evaluate, parameters
+from agentflow.graph.nodes import Node
+from agentflow.graph.policies import seconds
+from agentflow.graph.review import keys_read
+from agentflow.graph.state import Delta
+from agentflow.models import Run
+from agentflow.models.run import BEGIN, ENTER, JOIN, LEAVE, RETURN, SPLIT
+
+
+def drive(lease: Lease) -> None:
+    """If even a failure cannot be recorded, the error escapes, and the run is recovered when its lease ends."""
+    run = lease.run
+    try:
+        try:
+            if run.status == "waiting":
+                _ring(run)
+                return
+            if run.crashes >= setting("MAX_CRASHES"):
+                _give_up(run)
+                return
+            visit = _current(run)
+            while True:
+                run = visit.run
+                visit = _move(visit, lease)
+                run = visit.run
+                if not run.leased or not lease.serves(run.queue) or lease.turn_is_over():
+                    break
+            if run.status != "completed":
+                loading.cache.put(visit.frame)
+            claims.hand_back(run)
+        except KeyboardInterrupt:
+            claims.hand_back(run)
+            raise
+        except Fenced:
+            return
+        except BaseException as error:
+            failure.stop(run, error, lost=lease.reconnect())
+    except Fenced:
+        return
+
+
+def _current(run: Run) -> Visit:
+    visit = compatibility.visit_of(run)
+    if compatibility.is_current(visit):
+        return visit
+    with fenced(run) as (tree, locked):
+        return upgrade.adopt(tree, visit.on(locked))
+
+
+def _give_up(claimed: Run) -> None:
+    with fenced(claimed) as (tree, run):
+        error = f"WorkerCrashed: its worker died or went silent in {run.crashes} attempts, which is MAX_CRASHES."
+        status.fail(tree, run, error)
+
+
+def _ring(claimed: Run) -> None:
+    """A deadline has passed, or a sleep has ended."""
+    with fenced(claimed) as (tree, run):
+        if pending := questions.open_on(run):
+            visit = upgrade.adopt(tree, compatibility.visit_of(run))
+            if run.status == "waiting":  # an upgrade may have withdrawn the question
+                answering.expire(tree, visit, pending)
+        else:
+            checkpoints.remember(tree, run, until=0)
+            status.wake(tree, run)
+
+
+def _move(visit: Visit, lease: Lease) -> Visit:
+    run = visit.run
+    if run.phase in (JOIN, RETURN):
+        return merge(visit)
+    if run.phase == BEGIN:
+        with fenced(run) as (tree, locked):
+            return begin(tree, visit.on(locked))
+    if reason := _pause_reason(visit):
+        with fenced(run) as (tree, locked):
+            questions.pause(tree, locked, reason)
+        return visit.on(locked)
+    if run.phase in (LEAVE, SPLIT):
+        return _leave(visit)
+    if visit.ends_at(run.node):
+        with fenced(run) as (tree, locked):
+            status.complete(tree, locked)
+        return visit.on(locked)
+    return _enter(visit, visit.plan.node(run.node), lease)
+
+
+def _pause_reason(visit: Visit) -> str | None:
+    run, memo = visit.run, recall(visit.run)
+    if "pause" in memo:
+        return str(memo["pause"])
+    asked = run.pausing and "stepping" not in memo
+    stops = asked or ("resumed" not in memo and drafts.is_breakpoint(run, "pause_before", run.node))
+    if stops and run.phase == ENTER and not visit.ends_at(run.node):
+        return f"Paused before {run._path(run.node)}"
+    return None
+
+
+def _leave(visit: Visit) -> Visit:
+    """Starts the branches that were chosen, or first chooses the way if that is still to do."""
+    run, plan = visit.run, visit.plan
+    source = plan.current_name(run.node)
+    if run.phase == SPLIT and (split := plan.split(source)).kind == "parallel":
+        chosen = visit.frame.following
+        if chosen and set(chosen) <= set(split.targets.values()):
+            return splitting.split(visit, chosen)
+    way = visits.out_of(plan, source, visit.frame.state)
+    if way.phase == SPLIT:
+        return splitting.split(visit, way.following)
+    with fenced(run) as (tree, locked):
+        tree.set(locked, **visits.heading(plan, way))
+    return visit.on(locked)
+
+
+def _enter(visit: Visit, node: Node, lease: Lease) -> Visit:
+    run, plan = visit.run, visit.plan
+    if not lease.serves(queue := broker.queue_of(node.queue)):  # the code has moved the node to another queue
+        claims.hand_back(run, queue=queue)
+        raise Fenced
+    if run.steps >= plan.max_steps:
+        raise StepLimitExceeded(f"The run has taken {plan.max_steps} steps, which is max_steps of {plan.name!r}.")
+    if node.optional and _missing_inputs(visit, node):
+        return _pass(visit, node, "skip")
+    if (review := node.review) and answering.GATE not in recall(run).get("approvals", {}):
+        if review.when is None or evaluate(review.when, visit.view()):
+            for name in _missing_inputs(visit, node) if node.kind == "step" else ():
+                if name not in (*review.edit, review.into):  # nobody is asked to approve a step that cannot run
+                    raise MissingInput(name)
+            question = reviews.compose(visit, review, node.name, "node" if node.kind == "review" else "gate")
+            with fenced(run) as (tree, locked):
+                questions.ask(tree, locked, question)
+            return visit.on(locked)
+        if node.kind == "review":
+            return _pass(visit, node, "skip", Delta(guards=plan.stored_keys(keys_read(review))))
+    if node.kind == "step":
+        return run_step(visit, node, lease)
+    if node.kind == "subgraph":
+        return splitting.enter_subgraph(visit, node)
+    return _sleep(visit, node) if node.kind == "sleep" else _pass(visit, node, "skip")
+
+
+def _missing_inputs(visit: Visit, node: Node) -> list[str]:
+    view, keys = visit.view(), visit.plan.codec.keys
+    return [
+        name for name, required in parameters(node.action).items() if required and name in keys and name not in view
+    ]
+
+
+def _pass(visit: Visit, node: Node, kind: str, delta: Delta | None = None) -> Visit:
+    """Leaves a node without changing the state."""
+    state = visit.frame.state
+    way = visits.out_of(visit.plan, node.name, state)
+    return commit(visit, drafts.draft(visit, kind, node.name, delta or Delta(), state, way))
+
+
+def _sleep(visit: Visit, node: Node) -> Visit:
+    until, now = recall(visit.run).get("until"), time.time()
+    if until is None:
+        wait = evaluate(node.action.duration, visit.view())
+        until = wait.timestamp() if isinstance(wait, datetime) else now + seconds(wait, "Sleep's duration")
+    if until <= now:
+        return _pass(visit, node, "step")
+    moment = datetime.fromtimestamp(until, UTC)
+    with fenced(visit.run) as (tree, run):
+        checkpoints.remember(tree, run, until=until)
+        tree.log(run, "waiting", {"kind": "sleep", "until": moment})
+        status.rest(tree, run, "waiting", f"Sleeping until {moment:%Y-%m-%d %H:%M:%S} UTC", due=until)
+    return visit.on(run)

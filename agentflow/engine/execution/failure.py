@@ -1,0 +1,147 @@
+"""Decides what follows an error: another attempt, `on_error`, a block or a failed run."""
+
+import logging
+import random
+import time
+import traceback
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+from agentflow.conf import setting
+from agentflow.engine import db
+from agentflow.engine.db.errors import Contended, Fenced, is_crash
+from agentflow.engine.execution.commit import commit, in_step_transaction
+from agentflow.engine.execution.context import current_step
+from agentflow.engine.execution.side_writes import Journal
+from agentflow.engine.execution.step_transaction import StepTransaction
+from agentflow.engine.state import drafts, visits
+from agentflow.engine.state.visits import Visit, recall
+from agentflow.engine.tree import checkpoints, status
+from agentflow.engine.tree.transaction import Tree, fenced
+from agentflow.engine.waits import budgets, questions
+from agentflow.errors import InvalidGraph, _Misfit
+from agentflow.graph.nodes import Node
+from agentflow.graph.policies import Failure, Recover
+from agentflow.models import Run
+
+logger = logging.getLogger("agentflow")
+MAX_RECOVERIES = 10
+_LONGEST_RETRY_AFTER = 86400
+
+
+def record(visit: Visit, node: Node, error: BaseException, journal: Journal, *, lost: bool = False) -> Visit:
+    """For a step's error, once its transaction has rolled back. `lost` says that its connection died."""
+    run, plan = visit.run, visit.plan
+    if lost or _is_the_engines(error):
+        return visit.on(stop(run, error, journal, lost=lost))
+    failures = recall(run).get("failures", 0) + 1
+    retry, on_error = node.retry or plan.retry, node.on_error or plan.on_error
+    try:
+        if retry and retry._allows(error, failures):
+            delay = max(retry._backoff(failures, random.random()), _retry_after(error))
+            with fenced(run) as (tree, locked):
+                journal.write(tree, locked)
+                checkpoints.remember(tree, locked, failures=failures)
+                _try_again(tree, locked, error, delay, left=retry.attempts - failures)
+            return visit.on(locked)
+        if on_error:
+            return _recover(visit, node, on_error, error, journal)
+    except (Fenced, KeyboardInterrupt):
+        raise
+    except BaseException as another:
+        error = another
+    return visit.on(stop(run, error, journal))
+
+
+def _is_the_engines(error: BaseException) -> bool:
+    return isinstance(error, _Misfit | Contended) or is_crash(error)
+
+
+def stop(claimed: Run, error: BaseException, journal: Journal | None = None, *, lost: bool = False) -> Run:
+    """For an error that no policy of the graph handles."""
+    with fenced(claimed) as (tree, run):
+        if journal:
+            journal.write(tree, run)
+        if isinstance(error, _Misfit):
+            status.block(tree, run, str(error))
+        elif isinstance(error, Contended):
+            _try_again(tree, run, error, 0)
+        elif (lost or is_crash(error)) and not run.leased:
+            tree.set(run, due=time.time())  # only its timer was being rung
+        elif (lost or is_crash(error)) and run.crashes + 1 < setting("MAX_CRASHES"):
+            tree.set(run, crashes=run.crashes + 1)
+            _try_again(tree, run, error, 0)
+        else:
+            message = "Run %s failed at %r with %s. The message and traceback are on its page in the admin."
+            logger.warning(message, run.pk, run._path(run.node), type(error).__name__)
+            if not run.leased and (pending := questions.open_on(run)):
+                questions.close(tree, pending, "withdrawn")
+            status.fail(tree, run, describe(error), _traceback(error))
+            tree.set(run, attempt=run.attempt + 1)
+    return run
+
+
+def _try_again(tree: Tree, run: Run, error: BaseException, delay: float, *, left: int | None = None) -> None:
+    text = describe(error)
+    tree.log(run, "retry", {"error": text, "delay": delay, "attempts_left": left})
+    tree.set(run, attempt=run.attempt + 1, error=text, traceback=_traceback(error))
+    status.wake(tree, run, due=time.time() + delay, reason=f"Waiting to try {run._path(run.node)} again after {text}")
+
+
+def _recover(visit: Visit, node: Node, on_error: Any, error: BaseException, journal: Journal) -> Visit:
+    """What `on_error` writes commits with its outcome, as a step's writes do."""
+    recoveries = recall(visit.run).get("recoveries", 0)
+
+    def decide() -> Recover | None:
+        token = current_step.set(visit.run)
+        try:
+            outcome = on_error(Failure(error, node.name, visit.run.attempt + 1, visit.view()))
+        finally:
+            current_step.reset(token)
+        if outcome is not None and not isinstance(outcome, Recover):
+            raise InvalidGraph("on_error must return Recover.retry(...), Recover.result(...) or None.")
+        return outcome
+
+    def finish(outcome: Recover | None) -> Visit:
+        if outcome is None or (outcome._again and recoveries >= MAX_RECOVERIES):
+            return visit.on(stop(visit.run, error, journal))
+        writer = visit.writer().update(outcome._update)
+        delta = writer.finish()
+        if not outcome._again:
+            state = visits.changed(visit, delta, writer.transients)
+            way = visits.out_of(visit.plan, node.name, state)
+            cost = budgets.visit_cost(visit.run) or None
+            return commit(visit, drafts.draft(visit, "step", node.name, delta, state, way, cost=cost), journal)
+        with fenced(visit.run) as (tree, run):
+            journal.write(tree, run)
+            moved = checkpoints.write_within_visit(tree, visit.on(run), "edit", delta) if delta.keys else visit.on(run)
+            checkpoints.remember(tree, run, recoveries=recoveries + 1)
+            _try_again(tree, run, error, 0)
+        return moved
+
+    return in_step_transaction(visit.run, StepTransaction(journal.hold), decide, finish)
+
+
+def _retry_after(error: Any) -> float:
+    """The wait that a server asked for, in seconds."""
+    headers = getattr(getattr(error, "response", None), "headers", None) or getattr(error, "headers", None) or {}
+    asked = getattr(error, "retry_after", None) or headers.get("Retry-After") or headers.get("retry-after")
+    wait = 0.0
+    with suppress(TypeError, ValueError):
+        wait = parsedate_to_datetime(str(asked)).timestamp() - time.time()
+    with suppress(TypeError, ValueError):
+        wait = float(str(asked))
+    return min(wait, _LONGEST_RETRY_AFTER) if wait > 0 else 0.0
+
+
+def describe(error: BaseException) -> str:
+    try:
+        message = str(error)
+    except Exception:
+        message = "(its message cannot be read)"
+    return db.clean(f"{type(error).__name__}: {message}" if message else type(error).__name__, 2000)
+
+
+def _traceback(error: BaseException) -> str:
+    return db.clean("".join(traceback.format_exception(error))[-20_000:])

@@ -1,0 +1,135 @@
+"""Starts the child runs of a split or a subgraph."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from django.utils import timezone
+
+from agentflow.conf import setting
+from agentflow.engine.state import drafts, loading, visits
+from agentflow.engine.state.visits import Visit
+from agentflow.engine.tree import checkpoints, status
+from agentflow.engine.tree.transaction import Tree, fenced
+from agentflow.errors import InvalidState, MissingInput
+from agentflow.graph.codec import dumps, loads
+from agentflow.graph.functions import evaluate, parameters
+from agentflow.graph.nodes import START, Node
+from agentflow.graph.state import Delta, State
+from agentflow.models import Run
+from agentflow.models.base import load_rows, new_id
+from agentflow.models.run import JOIN, RETURN
+
+INHERITED = ("graph", "thread", "fork_label", "root_id", "started_by_id", "options", "structure_id", "scope", "version")
+_WORTH_CACHING = 200
+
+
+def split(visit: Visit, chosen: tuple[str, ...]) -> Visit:
+    way = visit.plan.split(visit.run.node)
+    _check_depth(visit.run)
+    branches = list(_branches(visit, chosen))
+    with fenced(visit.run) as (tree, parent):
+        now = time.time()
+        for position, (first, delta) in enumerate(branches):
+            child = _child(parent, way.kind, position, width=way.limit, join=way.join)
+            if way.limit and position >= way.limit:
+                child.held_by_id, child.reason = parent.pk, status.HELD
+            else:
+                child.due = now
+            begun = Visit(child, visit.plan, visit.frame)
+            _begin(tree, begun, delta, visits.changed(begun, delta), visits.into(first))
+        _await_children(tree, parent, JOIN, min(len(branches), way.limit or len(branches)))
+    return visit.on(parent)
+
+
+def _branches(visit: Visit, chosen: tuple[str, ...]) -> Iterator[tuple[str, Delta]]:
+    plan, state = visit.plan, visit.frame.state
+    way = plan.split(visit.run.node)
+    items = state.values[way.over] if way.kind == "map" else chosen
+    if len(items) > (limit := setting("MAX_BRANCHES")):
+        message = f"The split after {way.source!r} has {len(items):,} branches, past MAX_BRANCHES ({limit:,})."
+        raise InvalidState(message, way.over)
+    if way.kind == "parallel":
+        yield from ((first, Delta()) for first in items)
+        return
+    [first], key = way.targets.values(), plan.codec.keys[way.item]
+    for item in items:
+        key.parse(item)
+        yield first, Delta(set={way.item: item}, sources={way.item: [way.over]})
+
+
+def enter_subgraph(visit: Visit, node: Node) -> Visit:
+    _check_depth(visit.run)
+    plan = node.action
+    delta, transients = _taken(visit, node)
+    state = visits.changed(visit, delta, transients)
+    way = visits.out_of(plan, START, state)
+    with fenced(visit.run) as (tree, parent):
+        child = _child(parent, "subgraph", 0, scope=parent._path(node.name), version=plan.version, due=time.time())
+        if plan.budget:
+            child.budget, child.options = plan.budget.limit, dumps({**loads(child.options), "budgeted": True})
+        _begin(tree, Visit(child, plan, visit.frame), delta, state, way)
+        _await_children(tree, parent, RETURN, 1)
+    return visit.on(parent)
+
+
+def _taken(visit: Visit, node: Node) -> tuple[Delta, dict[str, Any]]:
+    """The subgraph's first state. A key of the same type is referred to, not stored again."""
+    ours, view = visit.plan.codec, visit.view()
+    take: dict[str, str] = {}
+    delta, transients = Delta(take=take), {}
+    for name, source in visit.plan.takes(node).items():
+        key = node.action.codec.keys[name]
+        is_stored = not callable(source) and source in visit.frame.state.values  # an `append` key starts unstored
+        if (is_stored and key.annotation == ours.keys[source].annotation) or (key.transient and not callable(source)):
+            take[name] = source
+            continue
+        if not key.transient:  # with or without a value: an approval may rest on its absence
+            delta.sources[name] = visit.plan.stored_keys(parameters(source)) if callable(source) else [source]
+        try:
+            value = evaluate(source, view) if callable(source) else view[source]
+        except MissingInput:
+            continue
+        if key.transient:
+            transients[name] = value
+        else:
+            delta.set[name] = key.encode(value, load_rows)
+    for name, given_to in visit.plan.gives(node).items():  # a change to it would reach that key too
+        if take.get(name) != given_to:
+            delta.sources.setdefault(name, []).append(given_to)
+    if node.approval:
+        delta.guards = list(visit.plan.takes(node))
+    return delta, transients
+
+
+def _check_depth(run: Run) -> None:
+    if run.depth >= (limit := setting("MAX_DEPTH")):
+        raise InvalidState(f"Branches and subgraphs are nested past MAX_DEPTH ({limit}) at {run._path(run.node)!r}.")
+
+
+def _child(parent: Run, role: str, position: int, **own: Any) -> Run:
+    return Run(
+        **{**{name: getattr(parent, name) for name in INHERITED}, **own},
+        id=new_id(),
+        parent_id=parent.pk,
+        role=role,
+        split=parent.node,
+        origin_id=parent.head_id,
+        batch=parent.visit,
+        position=position,
+        depth=parent.depth + 1,
+        pausing=parent.pausing,
+        created_at=timezone.now(),
+    )
+
+
+def _begin(tree: Tree, visit: Visit, delta: Delta, state: State, way: visits.Way) -> None:
+    visit = checkpoints.write(tree, visit, drafts.draft(visit, "input", "", delta, state, way))
+    tree.add(visit.run)
+    if visit.run.position < _WORTH_CACHING:
+        loading.cache.put(visit.frame)
+
+
+def _await_children(tree: Tree, parent: Run, phase: str, moving: int) -> None:
+    fields = {"due": None, "leased": False, "token": parent.token + 1, "queue": "", "crashes": 0}
+    tree.set(parent, phase=phase, moving=moving, **fields)

@@ -1,0 +1,1 @@
+"""What is due, who has it, and how workers hear of it."""

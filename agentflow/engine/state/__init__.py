@@ -1,0 +1,1 @@
+"""Reads runs and decides what follows. It writes nothing."""

@@ -1,0 +1,121 @@
+"""Matches a stored run with the code as it is today."""
+
+from typing import Any
+
+from agentflow.engine import db
+from agentflow.engine.state import loading
+from agentflow.engine.state.loading import Frame
+from agentflow.engine.state.visits import Visit, recall
+from agentflow.errors import _Misfit
+from agentflow.graph.codec import dumps, loads
+from agentflow.graph.plan import Plan
+from agentflow.graph.registry import GRAPHS
+from agentflow.graph.state import Delta, check_fit
+from agentflow.models import Run
+from agentflow.models.run import BEGIN, JOIN, RETURN, SPLIT
+
+
+def top_plan(run: Run) -> Plan:
+    if run.graph not in GRAPHS:
+        raise _Misfit(f"No graph named {run.graph!r} is registered. Restore it, or cancel the run.")
+    return GRAPHS[run.graph]._plan
+
+
+def plan_for(run: Run, *, place: bool = True) -> Plan:
+    """The run's graph or subgraph. With `place`, it must also still have the node where the run stands."""
+    top = top_plan(run)
+    plan = top.subgraph(run.scope)
+    if run.version > plan.version:
+        raise _Misfit(f"The run is at version {run.version} of {plan.name!r}, and this code has {plan.version}.")
+    if run.join:
+        split = plan.split(run.split)
+        if split.kind != run.role:
+            raise _Misfit(f"The {run.role} after {run.split!r} has become a {split.kind}.")
+        if not place or run.status == "completed" or run.node == run.join:
+            return plan
+        if run.structure_id != top.digest and plan.current_name(run.node) not in {
+            split.join,
+            *plan.branch_nodes(split),
+        }:
+            raise _Misfit(f"Node {run.node!r} is no longer in a branch of the {run.role} after {run.split!r}.")
+    if place and run.phase in (SPLIT, JOIN):
+        plan.split(run.node)
+    elif place and run.phase == RETURN:
+        plan.subgraph(run.node)
+    elif place and run.phase != BEGIN:
+        plan.current_name(run.node)
+    return plan
+
+
+def upgraded(plan: Plan, version: int, values: dict[str, Any]) -> dict[str, Any]:
+    if version > plan.version:
+        raise _Misfit(f"The state is at version {version} of {plan.name!r}, and this code has {plan.version}.")
+    if version == plan.version or plan.upgrade is None:
+        return values
+    try:
+        return dict(loads(dumps(dict(plan.upgrade(version, loads(dumps(values)))))))
+    except Exception as error:
+        cause = db.clean(f"{type(error).__name__}: {error}", 500)
+        raise _Misfit(f"upgrade() of {plan.name!r} failed on state from version {version}. {cause}") from error
+
+
+def upgrade_delta(plan: Plan, frame: Frame) -> Delta | None:
+    """What carries a stored state to the present version, if it is older. Raises if the result does not fit."""
+    old = frame.state.values
+    new = upgraded(plan, frame.version, old) if frame.id else old
+    check_fit(plan.codec, new)
+    if frame.id is None or frame.version == plan.version:
+        return None
+    kept = {name: name for name in new if name in old and dumps(old[name]) == dumps(new[name])}
+    return Delta(take=kept, set={name: value for name, value in new.items() if name not in kept})
+
+
+def misfit(run: Run) -> str | None:
+    """Why this code cannot move the run, if it cannot."""
+    try:
+        plan = plan_for(run)
+        upgrade_delta(plan, loading.load(run.head_id if run.head_id else _memory_head(run), run))
+        check_children(run)
+        if run.phase == BEGIN:
+            stored_input(plan, run)
+    except _Misfit as error:
+        return str(error)
+    return None
+
+
+def stored_input(plan: Plan, run: Run) -> dict[str, Any]:
+    """The input of a run that has not begun, as this code would have stored it."""
+    memo = recall(run)
+    given = upgraded(plan, memo["version"], dict(memo["input"]))
+    if not run._state.adding:  # a run that is being started has just had its input checked
+        check_fit(plan.codec, given)
+    return given
+
+
+def check_children(run: Run) -> None:
+    """Raises if what finished children wrote under other code cannot be merged under this."""
+    if run.phase in (JOIN, RETURN):
+        finished = Run.objects.filter(parent=run.pk, status="completed", batch=run.visit)
+        for child in finished.exclude(structure=top_plan(run).digest):
+            upgrade_delta(plan_for(child, place=False), loading.load(child.head_id, child))
+
+
+def _memory_head(run: Run) -> Any:
+    memory = remembered(run)
+    return memory.head_id if memory else None
+
+
+def remembered(run: Run) -> Run | None:
+    """The run whose state a new one on a `release=False` thread continues from."""
+    if "keep" not in loads(run.options):
+        return None
+    thread = Run.objects.filter(graph=run.graph, thread=run.thread, parent=None)
+    return thread.filter(released=False, status="completed").order_by("-ended_at", "-id").first()
+
+
+def is_current(visit: Visit) -> bool:
+    return visit.run.structure_id == top_plan(visit.run).digest and visit.run.version == visit.plan.version
+
+
+def visit_of(run: Run, *, place: bool = True) -> Visit:
+    return Visit(run, plan_for(run, place=place), loading.load(run.head_id, run))

@@ -1,0 +1,103 @@
+"""Works out a run's next checkpoint, without writing it."""
+
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from typing import Any
+
+from django.utils import timezone
+
+from agentflow.engine.state import loading
+from agentflow.engine.state.loading import Frame
+from agentflow.engine.state.visits import Visit, Way, heading
+from agentflow.graph.codec import dumps, loads
+from agentflow.graph.state import Delta, State
+from agentflow.models import Run
+from agentflow.models.base import new_id
+from agentflow.models.run import ENTER
+
+_SNAPSHOT_SLACK, _LARGE = 64 * 1024, 1024
+NEW_VISIT = {"attempt": 0, "crashes": 0, "memo": "{}"}
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A checkpoint that is ready to be written, with the changes to its run."""
+
+    row: dict[str, Any]
+    fields: dict[str, Any]
+    frame: Frame
+    is_event: bool
+    completes: bool
+
+
+def draft(
+    visit: Visit,
+    kind: str,
+    node: str,
+    delta: Delta,
+    state: State,
+    way: Way | None,
+    *,
+    seconds: float = 0.0,
+    cost: Decimal | None = None,
+    version: int | None = None,
+) -> Draft:
+    """With a `way`, the checkpoint ends the run's visit. Without one, the run stays where it is."""
+    run, before = visit.run, visit.frame
+    if kind in ("step", "join"):
+        delta = _note_repeats(delta, before.state, state, is_replayed=run.parent_id is not None)
+    text = delta.dumps()
+    is_child_input = kind == "input" and run.parent_id is not None
+    weight = state.size if is_child_input else before.weight + loading.ROW_WEIGHT + len(text)
+    snapshot = None
+    if weight > 2 * state.size + _SNAPSHOT_SLACK:
+        snapshot = dumps(state.values)
+        weight = len(snapshot)
+    restart, following = (way.restart, way.following) if way else (before.restart, before.following)
+    frame = Frame(new_id(), state, weight, version or visit.plan.version, restart, following)
+    row = {
+        "id": frame.id,
+        "run_id": run.pk,
+        "root_id": run.root_id,
+        "parent_id": before.id,
+        "kind": kind,
+        "node": node,
+        "path": run._path(node),
+        "created_at": timezone.now(),
+        "seconds": seconds,
+        "attempt": run.attempt + 1,
+        "cost": cost,
+        "version": frame.version,
+        "following": dumps(following),
+        "restart_phase": restart[0],
+        "restart_node": restart[1],
+        "delta": text,
+        "snapshot": snapshot,
+    }
+    fields: dict[str, Any] = {"head_id": frame.id}
+    pauses = False
+    if way:
+        fields |= {**heading(visit.plan, way), **NEW_VISIT, "visit": run.visit + 1}
+        if node:
+            fields |= {"steps": run.steps + 1, "error": "", "traceback": ""}
+            if pauses := is_breakpoint(run, "pause_after", node):
+                fields["memo"] = dumps({"pause": f"Paused after {run._path(node)}"})
+    is_event = kind in ("step", "skip", "join") or (kind == "input" and not is_child_input)
+    completes = way is not None and way.phase == ENTER and not pauses and visit.ends_at(way.node)
+    return Draft(row, fields, frame, is_event, completes)
+
+
+def _note_repeats(delta: Delta, before: State, after: State, *, is_replayed: bool) -> Delta:
+    """Returning a value unchanged lifts no guard on it. A large one is stored again only if a join must replay it."""
+    old = before.values
+    same = [
+        name for name, new in delta.set.items() if name in old and old[name] == new and dumps(old[name]) == dumps(new)
+    ]
+    if not same:
+        return delta
+    dropped = [] if is_replayed else [name for name in same if after.sizes[name] > _LARGE]
+    return replace(delta, same=same, set={name: new for name, new in delta.set.items() if name not in dropped})
+
+
+def is_breakpoint(run: Run, which: str, node: str) -> bool:
+    return which in run.options and not {"*", node, run._path(node)}.isdisjoint(loads(run.options).get(which, ()))

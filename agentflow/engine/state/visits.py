@@ -1,0 +1,100 @@
+"""A run's stay at a node, and the way that it takes from there."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from django.db import transaction
+
+from agentflow.conf import setting
+from agentflow.engine.queue import broker
+from agentflow.engine.state.loading import Frame
+from agentflow.errors import InvalidState
+from agentflow.graph.codec import loads
+from agentflow.graph.context import Pause
+from agentflow.graph.nodes import END
+from agentflow.graph.plan import Plan
+from agentflow.graph.state import Delta, State, View, Writer
+from agentflow.models import Run
+from agentflow.models.base import alias, load_rows
+from agentflow.models.run import ENTER, LEAVE, SPLIT
+
+
+@dataclass(frozen=True)
+class Visit:
+    """A run, its code, and its state at the head."""
+
+    run: Run
+    plan: Plan
+    frame: Frame
+
+    def view(self, state: State | None = None) -> View:
+        return self.plan.view(state or self.frame.state, load_rows)
+
+    def writer(self) -> Writer:
+        return Writer(self.plan.codec, self.frame.state, load_rows)
+
+    def on(self, run: Run) -> "Visit":
+        return Visit(run, self.plan, self.frame)
+
+    def ends_at(self, node: str) -> bool:
+        """Whether reaching this node completes the run."""
+        if node == END or not self.run.join:
+            return node == END
+        split = self.plan.split(self.run.split)  # a deploy may have moved the join since the branch started
+        return node == split.join or (node == self.run.join and node not in self.plan.branch_nodes(split))
+
+
+@dataclass(frozen=True)
+class Way:
+    """What a run does after a checkpoint, and where an edit or a fork from it would begin instead."""
+
+    phase: str
+    node: str
+    following: tuple[str, ...]
+    restart: tuple[str, str]
+
+
+def into(node: str) -> Way:
+    return Way(ENTER, node, () if node == END else (node,), (ENTER, node))
+
+
+def out_of(plan: Plan, source: str, state: State) -> Way:
+    """Chooses the way out of a node, which runs the graph's router."""
+    following, way = plan.successors(source, state, load_rows), plan.exits[source]
+    if way.splits and following != [way.join]:
+        return Way(SPLIT, source, tuple(following), (LEAVE, source))
+    return Way(ENTER, following[0], () if following == [END] else (following[0],), (LEAVE, source))
+
+
+def out_of_or_later(plan: Plan, source: str, state: State) -> Way:
+    """For a start or an answer, which a router's error must not lose: a worker then meets it, and fails the run."""
+    try:
+        with transaction.atomic(using=alias()) if plan.exits[source].choose else nullcontext():
+            return out_of(plan, source, state)
+    except (Exception, Pause, SystemExit):
+        return Way(LEAVE, source, (), (LEAVE, source))
+
+
+def changed(visit: Visit, delta: Delta, transients: dict[str, Any] | None = None) -> State:
+    """The state after a change, if it is within the limit."""
+    state, limit = visit.frame.state.after(delta, transients), setting("MAX_STATE_BYTES")
+    if state.size > limit and delta.keys:
+        key = max(delta.keys, key=state.sizes.__getitem__)
+        raise InvalidState(
+            f"With {key!r} the state is {state.size:,} bytes, past MAX_STATE_BYTES ({limit:,}). "
+            "Keep large values in a model or a file, and refer to them.",
+            key,
+        )
+    return state
+
+
+def heading(plan: Plan, way: Way) -> dict[str, Any]:
+    """The run's fields that point it along a way."""
+    node = plan.nodes.get(way.node) if way.phase == ENTER else None
+    return {"phase": way.phase, "node": way.node, "queue": broker.queue_of(node.queue) if node else ""}
+
+
+def recall(run: Run) -> dict[str, Any]:
+    """The visit's memo."""
+    return {} if run.memo == "{}" else dict(loads(run.memo))

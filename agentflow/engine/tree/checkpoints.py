@@ -1,0 +1,36 @@
+"""Adds checkpoints to a locked run, and changes its memo."""
+
+from dataclasses import replace
+from typing import Any
+
+from agentflow.engine.state.drafts import Draft, draft
+from agentflow.engine.state.visits import Visit, changed, recall
+from agentflow.engine.tree.transaction import Tree
+from agentflow.graph.codec import dumps
+from agentflow.graph.state import Delta
+from agentflow.models import Checkpoint, Run
+
+
+def write(tree: Tree, visit: Visit, checkpoint: Draft) -> Visit:
+    """Adds the checkpoint to a run that the tree has locked."""
+    tree.insert(Checkpoint, {**checkpoint.row, "seq": tree.next_seq() if checkpoint.is_event else None})
+    tree.set(visit.run, **checkpoint.fields)
+    return replace(visit, frame=checkpoint.frame)
+
+
+def remember(tree: Tree, run: Run, **notes: Any) -> None:
+    """Changes the visit's memo. None removes a note."""
+    tree.set(run, memo=dumps({name: note for name, note in {**recall(run), **notes}.items() if note is not None}))
+
+
+def write_within_visit(tree: Tree, visit: Visit, kind: str, delta: Delta, *, answered: str | None = None) -> Visit:
+    """Changes the state under a visit that goes on. Approvals of the old values, but for `answered`, are void."""
+    run = visit.run
+    standing = {
+        name: approval
+        for name, approval in recall(run).get("approvals", {}).items()
+        if name == answered or set(approval["guards"]).isdisjoint(delta.keys)
+    }
+    remember(tree, run, approvals=standing or None)
+    node = run.node if kind == "review" else ""
+    return write(tree, visit, draft(visit, kind, node, delta, changed(visit, delta), None))

@@ -1,0 +1,124 @@
+"""Changes of status, and how each reaches the run's ancestors.
+
+A parent's `moving` counts its children that are queued or running, less those that a map's limit holds back.
+While it is above 0 the parent is `running`. At 0 the parent takes its children's status, or becomes due to merge them.
+"""
+
+import time
+from typing import Any
+
+from django.db.models import F
+from django.utils import timezone
+
+from agentflow.engine import db
+from agentflow.engine.tree import notify, threads
+from agentflow.engine.tree.transaction import Tree
+from agentflow.graph.codec import loads
+from agentflow.graph.nodes import END
+from agentflow.models import PendingResponse, Run
+from agentflow.models.run import MOVING, UNFINISHED
+
+HELD = "Waiting for its turn under the map's limit"
+_UNCLAIMED: dict[str, Any] = {"leased": False, "held_by_id": None}
+
+
+def is_counted(run: Run) -> bool:
+    return run.status in MOVING and run.held_by_id is None
+
+
+def wake(tree: Tree, run: Run, *, due: float | None = None, reason: str = "") -> None:
+    """Queues a run, and makes its ancestors `running`, unless the limit of a map above it has no room."""
+    starting: list[Run] = []
+    below = run
+    for parent in tree.ancestors(run):
+        if is_counted(below):
+            break
+        if below.width and parent.moving >= below.width:
+            tree.set(run, status="queued", reason=HELD, due=None, held_by_id=parent.pk, token=run.token + 1)
+            return
+        starting.append(parent)
+        below = parent
+    for parent in starting:
+        fields = {"status": "running", "reason": "", "error": "", "traceback": "", "due": None, "ended_at": None}
+        tree.set(parent, **fields, **_UNCLAIMED, moving=parent.moving + 1, token=parent.token + 1)
+    tree.set(run, status="queued", reason=reason, due=due or time.time(), **_UNCLAIMED, token=run.token + 1)
+
+
+def rest(tree: Tree, run: Run, status: str, reason: str = "", *, due: float | None = None) -> None:
+    """Stops a run: it waits, is blocked, has failed, or (a child only) has completed."""
+    counted, before = is_counted(run), run.status
+    tree.set(run, status=status, reason=db.clean(reason, 2000), due=due, **_UNCLAIMED, token=run.token + 1)
+    if "blocked" in (before, status):
+        PendingResponse.objects.filter(run=run.pk, status="open").update(is_blocked=status == "blocked")
+    if run.parent_id is None:
+        if status == "failed" and before != "failed":
+            _finish(tree, release="release_on_error" in loads(run.options))
+        return
+    parent = tree.get(run.parent_id)
+    if counted:
+        tree.set(parent, moving=parent.moving - 1)
+    while run.width and parent.moving < run.width:
+        held = tree.select(Run.objects.filter(held_by=parent.pk).order_by("position")[:1])
+        if not held:
+            break
+        wake(tree, held[0])
+    if parent.moving == 0:
+        gather(tree, parent)
+
+
+def gather(tree: Tree, parent: Run) -> None:
+    """Decides for a parent none of whose children can move."""
+    tree.flush()
+    for status in ("blocked", "waiting", "queued", "failed"):
+        for child in Run.objects.filter(parent=parent.pk, status=status).order_by()[:1]:
+            if status == "failed":
+                tree.set(parent, error=child.error, traceback=child.traceback)
+            rest(tree, parent, "waiting" if status == "queued" else status, child.reason)
+            return
+    wake(tree, parent)
+    if parent.held_by_id is None:
+        tree.set(parent, status="running")
+
+
+def fail(tree: Tree, run: Run, error: str, traceback: str = "") -> None:
+    tree.set(run, error=error, traceback=traceback)
+    place = run._path(run.node) if not run.node.startswith("__") else ""
+    rest(tree, run, "failed", f"Failed at {place}: {error}" if place else f"Failed: {error}")
+
+
+def block(tree: Tree, run: Run, reason: str) -> None:
+    tree.log(run, "blocked", {"reason": db.clean(reason)})
+    rest(tree, run, "blocked", reason)
+
+
+def complete(tree: Tree, run: Run) -> None:
+    tree.set(run, error="", traceback="", ended_at=timezone.now())
+    rest(tree, run, "completed")
+    if run.parent_id is None:
+        _finish(tree, release="keep" not in loads(run.options))
+
+
+def end(tree: Tree, run: Run, status: str, reason: str) -> None:
+    """Rejects or cancels the whole tree. `run` and its ancestors take the status; the rest is cancelled."""
+    if status == "cancelled" and tree.root.status not in MOVING:
+        reason = f"{reason}. Before that: {tree.root.reason}"
+    reason, now = db.clean(reason, 2000), timezone.now()
+    line = [run, *tree.ancestors(run)]
+    stopped: dict[str, Any] = {"reason": reason, "due": None, "moving": 0, "ended_at": now, **_UNCLAIMED}
+    unfinished = Run.objects.filter(root=run.root_id, status__in=UNFINISHED)
+    tree.set_all(unfinished.filter(leased=True), attempt=F("attempt") + 1)  # it may have acted outside already
+    tree.set_all(unfinished, status="cancelled", token=F("token") + 1, **stopped)
+    asked = PendingResponse.objects.filter(root=run.root_id, status="open")
+    asked.update(status="withdrawn", outcome=status, closed_at=now, closed_by=tree.username)
+    for one in line:
+        tree.set(one, status=status)
+    _finish(tree, release="keep" not in loads(run.options))
+
+
+def _finish(tree: Tree, *, release: bool) -> None:
+    root = tree.root
+    tree.set(root, ended_at=timezone.now())
+    data = {name: text for name, text in (("reason", root.reason), ("error", root.error)) if text}
+    tree.log(root, root.status, data, node="" if root.node == END else root.node)
+    threads.leave(tree, release=release)
+    notify.finished(tree)

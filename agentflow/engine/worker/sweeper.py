@@ -1,0 +1,93 @@
+"""A thread in each worker that finds the work which no message announces."""
+
+import logging
+import multiprocessing
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from typing import Any
+from uuid import UUID
+
+from django_q.conf import Conf
+
+from agentflow.engine.commands.reconcile import block_waiting, blocked_but_fitting, free
+from agentflow.engine.db.connections import borrowed, pool
+from agentflow.engine.queue import broker, claims
+from agentflow.engine.waits import questions
+from agentflow.models import Run
+
+logger = logging.getLogger("agentflow")
+TICK = 0.5
+_REPEAT_WAKE_AFTER, _UNBLOCK_EVERY = 2.0, 1.0
+_fitting: deque[Run] = deque()
+"""Blocked runs that this process can move. Its own shift frees them, or an old worker might claim them first."""
+
+
+def start_sweeper(**_: Any) -> None:
+    """Receives django-q2's `post_spawn`, which `sync=True` also sends in the caller's own process."""
+    if not Conf.SYNC and multiprocessing.parent_process() is not None:
+        pool.keeps = True
+        threading.Thread(target=Sweeper().run, name="agentflow-sweeper", daemon=True).start()
+
+
+class Sweeper:
+    def __init__(self) -> None:
+        self._queue = broker.own_queue()
+        self._has_checked_waiting = False
+        self._unblock_at = self._woke_at = 0.0
+        self._woke_for: float | None = None
+        self._patience = _REPEAT_WAKE_AFTER
+        self._misfits: set[tuple[UUID, int]] = set()
+
+    def run(self) -> None:
+        while True:
+            pause = TICK
+            try:
+                with borrowed():
+                    pause = self._wake_if_due()
+                    self._follow_deploys()
+                pool.trim()
+            except Exception as error:
+                logger.warning("The sweep failed (%s), and will be tried again.", type(error).__name__)
+            time.sleep(pause)
+
+    def _wake_if_due(self) -> float:
+        """Returns how long to sleep. It never trusts the broker to hold a message: a dead cluster may have it."""
+        if self._queue in broker.local_shift:
+            return TICK
+        due, now = 0.0 if _fitting else claims.next_due(self._queue), time.time()
+        if due is None or due > now:
+            return TICK if due is None else min(TICK, due - now)
+        if due != self._woke_for:
+            self._patience = _REPEAT_WAKE_AFTER
+        elif now - self._woke_at < self._patience:
+            return TICK
+        else:  # the workers are busy with the host's tasks, and more messages would only pile up
+            self._patience = min(self._patience * 2, 30)
+        self._woke_for, self._woke_at = due, now
+        broker.send(self._queue)
+        return TICK
+
+    def _follow_deploys(self) -> None:
+        if not self._has_checked_waiting:
+            block_waiting()
+            self._has_checked_waiting = True
+        started = time.monotonic()
+        if started < self._unblock_at:
+            return
+        found = list(blocked_but_fitting(Run.objects.all(), self._misfits))
+        _fitting.clear()
+        for run in found:
+            if run.queue == self._queue and not questions.open_on(run):
+                _fitting.append(run)
+                self._woke_for = None
+            else:
+                free(run)
+        self._unblock_at = time.monotonic() + max(_UNBLOCK_EVERY, 20 * (time.monotonic() - started))
+
+
+def unblock_for_shift(count: int) -> None:
+    with suppress(IndexError):
+        for _ in range(count):
+            free(_fitting.popleft())

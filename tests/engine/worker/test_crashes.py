@@ -1,0 +1,155 @@
+"""One worker with a short lease, which these tests kill, freeze and cut off from its database."""
+
+import os
+import signal
+
+import pytest
+from django.db import connection, transaction
+
+from agentflow import reviews, runs
+from tests.engine.worker import flows
+from tests.engine.worker.probe import steps, written
+from tests.support.databases import given_server_url
+from tests.support.waiting import wait_for_status
+
+SETTINGS = {"flows": [flows], "agentflow": {"LEASE": 1.5}}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster(start_cluster):
+    return start_cluster(**SETTINGS)
+
+
+def kill_worker(note):
+    """Only ever a busy one: django-q2 does not recover from the death of a worker that is waiting on its queue."""
+    os.kill(note["pid"], signal.SIGKILL)
+
+
+def test_a_cluster_killed_between_write_and_commit_writes_each_row_once(cluster, probe):
+    run = runs.start(flows.paying, {"probe": probe})
+    probe.wait("wrote")
+    cluster.kill()
+    assert written(run) == ["before"]
+
+    probe.open("wrote")
+    cluster.start()
+
+    wait_for_status(run, "completed")
+    assert written(run) == ["after", "before", "pay"]
+    assert steps(run) == ["before", "pay", "after"]
+    first, second = probe.notes("wrote")
+    assert (first["attempt"], second["attempt"]) == (1, 2)
+    assert first["key"] == second["key"]
+
+
+def test_an_async_step_killed_between_write_and_commit_writes_each_row_once(probe):
+    run = runs.start(flows.paying_async, {"probe": probe})
+    kill_worker(probe.wait("wrote"))
+    probe.wait("wrote", 2)
+    probe.open("wrote")
+
+    wait_for_status(run, "completed")
+    assert written(run) == ["after", "before", "pay"]
+    assert steps(run) == ["before", "pay", "after"]
+
+
+def test_once_spend_and_events_outlive_a_killed_worker(probe):
+    run = runs.start(flows.calling, {"probe": probe})
+    kill_worker(probe.wait("wrote"))
+    probe.wait("wrote", 2)
+    probe.open("wrote")
+
+    wait_for_status(run, "completed")
+    assert len(probe.notes("call")) == 1
+    assert written(run) == ["receipt 1"]
+    assert run.spent == 8
+    assert [event.attempt for event in runs.stream(run) if event.kind == "custom"] == [1, 2]
+
+
+def test_one_email_is_sent_when_a_question_is_resumed_in_another_process(probe):
+    run = runs.invoke(flows.emailing, {"probe": probe})
+    reviews.answer(run.pending.get(), by=None)
+
+    wait_for_status(run, "completed")
+    assert len({note["pid"] for note in probe.notes("asking")}) == 2
+    assert len(probe.notes("email")) == 1
+    assert written(run) == ["email_then_ask"]
+
+
+def test_a_step_that_kills_its_worker_fails_and_its_neighbours_finish(probe):
+    neighbours = [runs.start(flows.neighbouring, {"probe": probe}) for _ in range(3)]
+    poisoned = runs.start(flows.poisoned, {"probe": probe})
+    probe.wait("neighbour", 3)
+    probe.wait("poison")
+    probe.open("poison")
+
+    wait_for_status(poisoned, "failed")
+    assert "MAX_CRASHES" in poisoned.error
+    assert len(probe.notes("poison")) == 3
+    probe.open()
+    for run in neighbours:
+        assert wait_for_status(run, "completed", "failed").status == "completed"
+        assert written(run) == ["neighbour"]
+
+
+@pytest.mark.postgres
+@pytest.mark.skipif(given_server_url(), reason="The server that DATABASE_URL names is not ours to restart.")
+def test_a_database_restart_during_recovery_recovers_each_run_once(postgres_server, probe):
+    started = [runs.start(flows.paying, {"probe": probe}) for _ in range(4)]
+    kill_worker(probe.wait("wrote", 4))
+    probe.wait("wrote", 8)
+
+    connection.close()
+    postgres_server.stop("immediate")
+    probe.open("wrote")
+    postgres_server.start()
+
+    for run in started:
+        assert wait_for_status(run, "completed", "failed").status == "completed"
+        assert written(run) == ["after", "before", "pay"]
+        assert steps(run) == ["before", "pay", "after"]
+
+
+def test_a_stopped_cluster_finishes_its_steps_and_strands_no_run(cluster, probe):
+    endless = runs.start(flows.spinning, {"probe": probe})
+    slow = runs.start(flows.thinking, {"probe": probe})
+    probe.wait("spin")
+    probe.wait("read")
+    cluster.process.terminate()
+    probe.open("read")
+    try:
+        assert cluster.process.wait(25) == 0
+        assert "think" in written(slow)
+        endless.refresh_from_db()
+        assert endless.status == "queued"
+    finally:
+        probe.open()
+        cluster.restart()
+
+    wait_for_status(endless, "completed")
+    wait_for_status(slow, "completed")
+    assert written(slow) == ["after", "before", "think"]
+
+
+def test_a_frozen_worker_cannot_commit_once_its_lease_was_taken(start_cluster, cluster, probe):
+    run = runs.start(flows.signing, {"probe": probe})
+    probe.wait("attempt 1")
+    with transaction.atomic():  # takes SQLite's write lock, so that the cluster is not frozen while it holds that
+        cluster.signal(signal.SIGSTOP)
+    try:
+        other = start_cluster(**SETTINGS)
+        probe.wait("attempt 2")
+    finally:
+        cluster.signal(signal.SIGCONT)
+
+    probe.open("attempt 1")
+    probe.wait("woke")
+    assert cluster.stop() == 0  # so the old owner has done all that it ever will
+    assert written(run) == []
+    probe.open()
+
+    wait_for_status(run, "completed")
+    assert written(run) == ["attempt 2"]
+    assert steps(run) == ["sign"]
+    other.kill()
+    cluster.start()
