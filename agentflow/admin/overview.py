@@ -17,7 +17,6 @@ from agentflow.admin.alerts import alerts
 from agentflow.admin.common import needs
 from agentflow.admin.starting import startable
 from agentflow.display import svg, words
-from agentflow.graph.codec import loads
 from agentflow.graph.registry import GRAPHS
 from agentflow.inbox import sites
 from agentflow.models import Checkpoint, Run
@@ -82,7 +81,7 @@ def _figures(runs: QuerySet[Run]) -> list[dict[str, Any]]:
     failing = Run.objects.filter(root__in=latest, attempt__gt=0).exclude(status="completed")
     for run in failing.only("scope", "node", "attempt", "error", "memo")[:MOST_STEPS]:
         nodes[run._path(run.node)].failures += run.attempt if run.error else 0  # else it was cancelled while running
-        nodes[run._path(run.node)].cost += Decimal(loads(run.memo).get("cost", 0))
+        nodes[run._path(run.node)].cost += Decimal(run._memo.cost)
     return [
         {
             "path": path,

@@ -9,6 +9,7 @@ from django.utils.translation import gettext_lazy as _
 
 from agentflow.graph.nodes import END
 from agentflow.models.base import LINK, Primary, new_id
+from agentflow.models.notes import Memo, Options
 from agentflow.models.pending import PendingResponse
 
 if TYPE_CHECKING:
@@ -40,6 +41,12 @@ class Run(models.Model):
         REJECTED = "rejected", _("Rejected")
         CANCELLED = "cancelled", _("Cancelled")
 
+    class Wait(models.TextChoices):
+        QUESTION = "question"  # a review or a pause, by its id
+        SLEEP = "sleep"
+        BUDGET = "budget"  # the answer to another branch's question
+        CHILDREN = "children"
+
     id = models.UUIDField(primary_key=True, default=new_id, editable=False)
     graph = models.CharField(_("workflow"), max_length=100)
     thread = models.CharField(_("thread"), max_length=200)
@@ -60,7 +67,7 @@ class Run(models.Model):
     traceback = models.TextField(default="")
     released = models.BooleanField(default=False)
     budget = models.DecimalField(_("budget"), max_digits=25, decimal_places=10, null=True)
-    options = models.TextField(default="{}")  # JSON, inherited by children and forks
+    options = models.TextField(default="{}")  # Options
     ancestor = models.ForeignKey("self", null=True, related_name="+", db_index=False, **LINK)  # forked or remembered
     seq = models.BigIntegerField(default=0)  # the tree's last event
 
@@ -89,8 +96,11 @@ class Run(models.Model):
     steps = models.IntegerField(default=0)
     attempt = models.IntegerField(default=0)  # attempts that have failed or crashed
     crashes = models.IntegerField(default=0)
-    memo = models.TextField(default="{}")  # JSON that outlives the visit's attempts
+    memo = models.TextField(default="{}")  # Memo
     pausing = models.BooleanField(default=False)
+    # Why it is `waiting`. A worker of format 1 neither sets nor clears these.
+    wait = models.CharField(max_length=10, default="", db_default="")
+    wait_key = models.CharField(max_length=64, default="", db_default="")
 
     # The row is the queue. `due` is a Unix time, so it is the same under any time zone setting.
     due = models.FloatField(null=True)  # when to claim it, or when its lease, sleep or deadline ends
@@ -151,6 +161,14 @@ class Run(models.Model):
     def history(self) -> list["Checkpoint"]:
         """The checkpoints that lead to the head, oldest first, through fork points."""
         return self.head._history() if self.head else []
+
+    @property
+    def _memo(self) -> Memo:
+        return Memo.loads(self.memo)
+
+    @property
+    def _options(self) -> Options:
+        return Options.loads(self.options)
 
     def _family(self) -> Any:
         """The ids of this run and its descendants, for an `in` filter."""

@@ -9,10 +9,10 @@ from django.utils import timezone
 from agentflow.engine import db
 from agentflow.engine.commands.answer_validation import vet
 from agentflow.engine.state import drafts, reviews, visits
-from agentflow.engine.state.visits import Visit, Way, recall
+from agentflow.engine.state.visits import Visit, Way
 from agentflow.engine.tree import checkpoints, notify, status
 from agentflow.engine.tree.transaction import Tree
-from agentflow.engine.waits import budgets, questions, upgrade
+from agentflow.engine.waits import budgets, parking, questions, upgrade
 from agentflow.errors import (
     AlreadyAnswered,
     Conflict,
@@ -152,7 +152,7 @@ def _settle(
     if terms.role == "budget":
         if decision == APPROVE:
             budgets.grant(tree, run)
-            status.wake(tree, run)
+            parking.unpark(tree, run)
         else:
             status.end(tree, run, "rejected", rejection)
         return
@@ -166,10 +166,10 @@ def _settle(
     delta, node = writer.finish(), plan.node(run.node)
     if decision == APPROVE and (node.kind != "review" or terms.role == "ask"):
         name = pending.key if terms.role == "ask" else GATE
-        approvals = {**recall(run).get("approvals", {}), name: {"guards": terms.guards, "answer": given}}
+        approvals = {**run._memo.approvals, name: {"guards": terms.guards, "answer": given}}
         checkpoints.remember(tree, run, approvals=approvals)
         checkpoints.write_within_visit(tree, visit, "review", delta, answered=name)
-        status.wake(tree, run)
+        parking.unpark(tree, run)
         return
     state, review = visits.changed(visit, delta), _live_review(visit, terms.role)
     target = {**terms.routes, **(plan.routes(review) if review else {})}.get(decision)
@@ -180,7 +180,7 @@ def _settle(
         way = visits.into(plan.current_name(target)) if target else Way(ENTER, node.name, (), (ENTER, node.name))
     checkpoints.write(tree, visit, drafts.draft(visit, "review", node.name, delta, state, way))
     if decision == APPROVE or target:
-        status.wake(tree, run)
+        parking.unpark(tree, run)
     else:
         status.end(tree, run, "rejected", rejection)
 

@@ -18,6 +18,7 @@ from agentflow.graph.policies import amount
 from agentflow.graph.registry import GRAPHS, get_graph
 from agentflow.graph.state import Delta, State, Writer
 from agentflow.models import Run
+from agentflow.models.notes import Options
 
 STRATEGIES = ("reject", "join", "enqueue", "replace")
 _KEY = re.compile(r"[^\x00-\x1f\ud800-\udfff]{1,200}")
@@ -72,17 +73,19 @@ def limit_of(budget: Any) -> Decimal | None:
     return None if budget is None else amount(budget.limit if isinstance(budget, Budget) else budget, "budget")
 
 
-def options(plan: Plan, given: Delta, budget: Any, **breakpoints: Any) -> tuple[Decimal | None, dict[str, Any]]:
+def options(
+    plan: Plan, given: Delta, budget: Any, *, pause_before: Any, pause_after: Any
+) -> tuple[Decimal | None, Options]:
     """The run's budget, and the options that it keeps even if the graph's code goes away."""
     limit = limit_of(plan.budget if budget is None else budget)
-    flags = {"keep": not plan.release, "release_on_error": plan.release_on_error, "budgeted": limit is not None}
-    found: dict[str, Any] = {name: True for name, is_set in flags.items() if is_set}
-    if budget is not None:
-        found["budget"] = budget_terms(Visit(_NO_RUN, plan, Frame(state=State().after(given))), budget)
-    for option, targets in breakpoints.items():
-        if targets:
-            found[option] = _breakpoints(plan, option, targets)
-    return limit, found
+    return limit, Options(
+        keep=not plan.release,
+        release_on_error=plan.release_on_error,
+        budgeted=limit is not None,
+        budget={} if budget is None else budget_terms(Visit(_NO_RUN, plan, Frame(state=State().after(given))), budget),
+        pause_before=_breakpoints(plan, "pause_before", pause_before),
+        pause_after=_breakpoints(plan, "pause_after", pause_after),
+    )
 
 
 def budget_terms(visit: Visit, budget: Any) -> dict[str, Any]:
@@ -96,6 +99,8 @@ def budget_terms(visit: Visit, budget: Any) -> dict[str, Any]:
 
 
 def _breakpoints(plan: Plan, option: str, targets: Any) -> list[str]:
+    if not targets:
+        return []
     names = [plan.name_of(one) for one in ([targets] if isinstance(targets, str) or callable(targets) else targets)]
     known = list(_names_and_paths(plan, ""))
     for name in names:

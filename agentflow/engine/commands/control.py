@@ -1,6 +1,7 @@
 """Pauses, resumes, retries, cancels and releases runs. The caller holds the tree's lock."""
 
 import time
+from dataclasses import replace
 from typing import Any
 
 from django.db.models import QuerySet
@@ -10,9 +11,9 @@ from agentflow.engine.commands.editing import note_editor
 from agentflow.engine.state import compatibility, edit_rules, visits
 from agentflow.engine.tree import checkpoints, status, threads
 from agentflow.engine.tree.transaction import Tree
-from agentflow.engine.waits import questions, upgrade
+from agentflow.engine.waits import parking, questions, upgrade
 from agentflow.errors import BudgetExceeded, Conflict, InvalidState
-from agentflow.graph.codec import dumps, loads
+from agentflow.graph.codec import dumps
 from agentflow.graph.functions import on_callers_values
 from agentflow.graph.nodes import END
 from agentflow.models import Run
@@ -56,9 +57,9 @@ def resume(tree: Tree, run: Run, update: Any, *, step: bool) -> None:
         if update:
             _apply(tree, paused, update)
         questions.close(tree, pending, "answered")
-        checkpoints.remember(tree, paused, pause=None, resumed=True, stepping=step or None)
+        checkpoints.remember(tree, paused, pause=None, resumed=True, stepping=step)
         tree.log(paused, "resumed", {"pending": pending.pk})
-        status.wake(tree, paused)
+        parking.unpark(tree, paused)
 
 
 def _apply(tree: Tree, run: Run, update: Any) -> None:
@@ -83,18 +84,18 @@ def retry(tree: Tree, run: Run, given: Any) -> None:
         raise _refuse(tree.root if tree.root.released else run, "retried")
     if budget is not None:
         for one in tree.select(_unfinished(tree.root)):
-            tree.set(one, options=dumps({**loads(one.options), "budgeted": True}))
+            tree.set(one, options=replace(one._options, budgeted=True).dumps())
         tree.set(run, budget=budget)
         if run.parent_id is None:
             terms = arguments.budget_terms(compatibility.visit_of(run, place=False), given)
-            tree.set(run, options=dumps({**loads(run.options), "budget": terms}))
+            tree.set(run, options=replace(run._options, budget=terms).dumps())
     failed = tree.select(_unfinished(run).filter(status="failed").order_by("depth", "position"))
     parents = {one.parent_id for one in failed}
     for one in failed:
         if budget is not None and one.budget is not None and one.error.startswith(BudgetExceeded.__name__):
             tree.set(one, budget=max(one.budget, budget))
         if one.pk not in parents:
-            checkpoints.remember(tree, one, failures=None, recoveries=None)
+            checkpoints.remember(tree, one, failures=0, recoveries=0)
             tree.set(one, crashes=0, error="", traceback="", ended_at=None)
             tree.log(one, "resumed", {"reason": "Retried"})
             status.wake(tree, one)
@@ -111,7 +112,7 @@ def release(tree: Tree) -> None:
     root = tree.root
     if root.released or root.status not in (*ENDED, "failed"):
         raise _refuse(root, "released")
-    if "keep" in loads(root.options):  # the thread's memory goes with it, so the next run starts empty
+    if root._options.keep:  # the thread's memory goes with it, so the next run starts empty
         remembered = threads.runs_on(root.graph, root.thread).filter(released=False, status__in=ENDED)
         remembered.filter(ended_at__lte=root.ended_at).update(released=True)
     threads.leave(tree, release=True)

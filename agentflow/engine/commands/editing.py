@@ -6,9 +6,9 @@ from django.utils import timezone
 
 from agentflow.engine.state import compatibility, drafts, edit_rules, visits
 from agentflow.engine.state.visits import Visit, Way
-from agentflow.engine.tree import checkpoints, status
+from agentflow.engine.tree import checkpoints
 from agentflow.engine.tree.transaction import Tree
-from agentflow.engine.waits import questions, upgrade
+from agentflow.engine.waits import parking, questions, upgrade
 from agentflow.errors import Conflict, InvalidState, _Misfit, _suggest
 from agentflow.graph.functions import on_callers_values
 from agentflow.graph.nodes import END, Target
@@ -54,7 +54,7 @@ def edit(tree: Tree, run: Run, changes: Any, target: Target | None) -> None:
     if pending and not is_paused:
         questions.close(tree, pending, "withdrawn", "edited")
     if run.status not in (*ENDED, "failed") and not is_paused:
-        status.wake(tree, run)
+        parking.unpark(tree, run)
 
 
 def _check_editable(tree: Tree, run: Run, goto: Target | None) -> None:

@@ -17,13 +17,13 @@ from agentflow.engine.tree import checkpoints, status, threads
 from agentflow.engine.tree.transaction import Tree, lock_thread, locked
 from agentflow.engine.waits import upgrade
 from agentflow.errors import Conflict, ThreadBusy, _Misfit
-from agentflow.graph.codec import dumps
 from agentflow.graph.functions import on_callers_values
 from agentflow.graph.nodes import START
 from agentflow.graph.plan import Plan
 from agentflow.graph.state import Delta, State
 from agentflow.models import Run
 from agentflow.models.base import load_rows, new_id
+from agentflow.models.notes import Memo, Options
 from agentflow.models.start_key import StartKey
 
 
@@ -37,7 +37,7 @@ def start(
     idempotency_key: str | None,
     if_busy: str,
     budget: Decimal | None,
-    options: dict[str, Any],
+    options: Options,
 ) -> Run:
     """Returns the new run, or an existing one. `_created` on it says which."""
     pk, writes = new_id(), list(given.writes())
@@ -52,7 +52,7 @@ def start(
         budget=budget,
         node=START,
     )
-    run.options, run.memo = dumps(options), dumps({"input": writes, "version": plan.version})
+    run.options, run.memo = options.dumps(), Memo(input=writes, version=plan.version).dumps()
     with db.writing():
         key = None
         if idempotency_key is not None:

@@ -42,7 +42,7 @@ _ASYNC_GRACE = 0.5  # an async step cancels itself at its timeout, which is gent
 
 def run_step(visit: Visit, node: Node, lease: Lease) -> Visit:
     estimate = Decimal(0) if node.cost is None else amount(evaluate(node.cost, visit.view()), "The step's cost")
-    if estimate or budgets.is_budgeted(visit.run):
+    if estimate or visit.run._options.budgeted:
         visit = budgets.reserve(visit, estimate)
         if not visit.run.leased:
             return visit

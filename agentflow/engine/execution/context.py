@@ -18,8 +18,7 @@ from pydantic_core import PydanticSerializationError, to_json
 from agentflow.conf import setting
 from agentflow.engine.db.connections import aside
 from agentflow.engine.execution.side_writes import Journal
-from agentflow.engine.state.visits import Visit, recall
-from agentflow.engine.waits import budgets
+from agentflow.engine.state.visits import Visit
 from agentflow.errors import AgentflowError, Conflict, InvalidGraph, InvalidState
 from agentflow.graph import policies, validation
 from agentflow.graph.codec import Key, dumps, loads
@@ -60,9 +59,10 @@ class StepContext:
         self._visit, self._journal, self._deadline = visit, journal, deadline
         self._shared = journal.live  # whether other connections can see the run
         self._atomic = node.atomic
-        self._memo = recall(run)
+        self._memo = run._memo
+        self._once = dict(self._memo.once)
         self._reserved = estimate
-        self._cost = Decimal(self._memo.get("cost", 0))
+        self._cost = Decimal(self._memo.cost)
         self._pauses: list[Pause] = []
         self._ended = self._lost = False
         self._polled = 0.0
@@ -70,7 +70,7 @@ class StepContext:
 
     @property
     def _budgeted(self) -> bool:
-        return budgets.is_budgeted(self._visit.run)
+        return self._visit.run._options.budgeted
 
     @property
     def user(self) -> Any:
@@ -106,7 +106,7 @@ class StepContext:
 
     def once(self, name: str, fn: Callable[[], Any]) -> Any:
         self._check_usable()
-        stored = self._memo.setdefault("once", {})
+        stored = self._once
         if not isinstance(name, str):
             raise InvalidState(f"ctx.once takes a string as its name, not {type(name).__name__}.")
         if name in stored:
@@ -120,7 +120,7 @@ class StepContext:
 
     def _keep(self, name: str, result: Any, **notes: bool) -> Any:
         plain = _once_result(name, result)
-        self._memo["once"][name] = entry = {"value": plain, **notes}
+        self._once[name] = entry = {"value": plain, **notes}
         self._journal.add("once", name, entry, wait=True)
         return loads(dumps(plain))
 
@@ -137,7 +137,7 @@ class StepContext:
                 )
         if faults:
             raise InvalidGraph(f"ctx.ask({key!r}) is invalid: {' '.join(faults)}")
-        if approval := self._memo.get("approvals", {}).get(key):
+        if approval := self._memo.approvals.get(key):
             return _ANSWER.validate_python(approval["answer"])
         if review.when and not evaluate(review.when, self._visit.view()):
             return Answer(APPROVE, "", {}, None, timezone.now())

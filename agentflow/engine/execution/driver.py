@@ -14,10 +14,10 @@ from agentflow.engine.execution.joining import merge
 from agentflow.engine.execution.lease import Lease
 from agentflow.engine.queue import broker, claims
 from agentflow.engine.state import compatibility, drafts, loading, reviews, visits
-from agentflow.engine.state.visits import Visit, recall
+from agentflow.engine.state.visits import Visit
 from agentflow.engine.tree import checkpoints, status
 from agentflow.engine.tree.transaction import fenced
-from agentflow.engine.waits import questions, upgrade
+from agentflow.engine.waits import parking, questions, upgrade
 from agentflow.errors import MissingInput, StepLimitExceeded
 from agentflow.graph.functions import evaluate, parameters
 from agentflow.graph.nodes import Node
@@ -83,7 +83,7 @@ def _ring(claimed: Run) -> None:
                 answering.expire(tree, visit, pending)
         else:
             checkpoints.remember(tree, run, until=0)
-            status.wake(tree, run)
+            parking.unpark(tree, run)
 
 
 def _move(visit: Visit, lease: Lease) -> Visit:
@@ -107,11 +107,11 @@ def _move(visit: Visit, lease: Lease) -> Visit:
 
 
 def _pause_reason(visit: Visit) -> str | None:
-    run, memo = visit.run, recall(visit.run)
-    if "pause" in memo:
-        return str(memo["pause"])
-    asked = run.pausing and "stepping" not in memo
-    stops = asked or ("resumed" not in memo and drafts.is_breakpoint(run, "pause_before", run.node))
+    run, memo = visit.run, visit.run._memo
+    if memo.pause is not None:
+        return memo.pause
+    asked = run.pausing and not memo.stepping
+    stops = asked or (not memo.resumed and drafts.is_breakpoint(run, run._options.pause_before, run.node))
     if stops and run.phase == ENTER and not visit.ends_at(run.node):
         return f"Paused before {run._path(run.node)}"
     return None
@@ -142,7 +142,7 @@ def _enter(visit: Visit, node: Node, lease: Lease) -> Visit:
         raise StepLimitExceeded(f"The run has taken {plan.max_steps} steps, which is max_steps of {plan.name!r}.")
     if node.optional and _missing_inputs(visit, node):
         return _pass(visit, node, "skip")
-    if (review := node.review) and answering.GATE not in recall(run).get("approvals", {}):
+    if (review := node.review) and answering.GATE not in run._memo.approvals:
         if review.when is None or evaluate(review.when, visit.view()):
             for name in _missing_inputs(visit, node) if node.kind == "step" else ():
                 if name not in (*review.edit, review.into):  # nobody is asked to approve a step that cannot run
@@ -175,7 +175,7 @@ def _pass(visit: Visit, node: Node, kind: str, delta: Delta | None = None) -> Vi
 
 
 def _sleep(visit: Visit, node: Node) -> Visit:
-    until, now = recall(visit.run).get("until"), time.time()
+    until, now = visit.run._memo.until, time.time()
     if until is None:
         wait = evaluate(node.action.duration, visit.view())
         until = wait.timestamp() if isinstance(wait, datetime) else now + seconds(wait, "Sleep's duration")
@@ -185,5 +185,5 @@ def _sleep(visit: Visit, node: Node) -> Visit:
     with fenced(visit.run) as (tree, run):
         checkpoints.remember(tree, run, until=until)
         tree.log(run, "waiting", {"kind": "sleep", "until": moment})
-        status.rest(tree, run, "waiting", f"Sleeping until {moment:%Y-%m-%d %H:%M:%S} UTC", due=until)
+        parking.park(tree, run, Run.Wait.SLEEP, f"Sleeping until {moment:%Y-%m-%d %H:%M:%S} UTC", until=until)
     return visit.on(run)

@@ -16,7 +16,7 @@ from agentflow.engine.execution.context import current_step
 from agentflow.engine.execution.side_writes import Journal
 from agentflow.engine.execution.step_transaction import StepTransaction
 from agentflow.engine.state import drafts, visits
-from agentflow.engine.state.visits import Visit, recall
+from agentflow.engine.state.visits import Visit
 from agentflow.engine.tree import checkpoints, status
 from agentflow.engine.tree.transaction import Tree, fenced
 from agentflow.engine.waits import budgets, questions
@@ -35,7 +35,7 @@ def record(visit: Visit, node: Node, error: BaseException, journal: Journal, *, 
     run, plan = visit.run, visit.plan
     if lost or _is_the_engines(error):
         return visit.on(stop(run, error, journal, lost=lost))
-    failures = recall(run).get("failures", 0) + 1
+    failures = run._memo.failures + 1
     retry, on_error = node.retry or plan.retry, node.on_error or plan.on_error
     try:
         if retry and retry._allows(error, failures):
@@ -91,7 +91,7 @@ def _try_again(tree: Tree, run: Run, error: BaseException, delay: float, *, left
 
 def _recover(visit: Visit, node: Node, on_error: Any, error: BaseException, journal: Journal) -> Visit:
     """What `on_error` writes commits with its outcome, as a step's writes do."""
-    recoveries = recall(visit.run).get("recoveries", 0)
+    recoveries = visit.run._memo.recoveries
 
     def decide() -> Recover | None:
         token = current_step.set(visit.run)

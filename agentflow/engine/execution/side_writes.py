@@ -9,7 +9,6 @@ from django.db import OperationalError
 
 from agentflow.engine.db.connections import aside
 from agentflow.engine.db.errors import Contended, sqlstate
-from agentflow.engine.state.visits import recall
 from agentflow.engine.tree import checkpoints
 from agentflow.engine.tree.transaction import Tree, locked, owns
 from agentflow.engine.waits import budgets
@@ -84,7 +83,7 @@ class Journal:
             if kind == "spend":
                 budgets.charge(tree, run, Decimal(value), claimed.visit)
             elif kind == "once" and run.visit == claimed.visit:
-                checkpoints.remember(tree, run, once={name: value, **recall(run).get("once", {})})
+                checkpoints.remember(tree, run, once={name: value, **run._memo.once})
             elif kind == "emit" and owns(claimed, run):  # so that nothing follows a run's final event
                 tree.log_json(run, "custom", value, node=claimed.node, attempt=claimed.attempt + 1, type=name)
         return len(entries)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from django.utils import timezone
@@ -12,7 +13,6 @@ from agentflow.engine.state.visits import Visit
 from agentflow.engine.tree import checkpoints, status
 from agentflow.engine.tree.transaction import Tree, fenced
 from agentflow.errors import InvalidState, MissingInput
-from agentflow.graph.codec import dumps, loads
 from agentflow.graph.functions import evaluate, parameters
 from agentflow.graph.nodes import START, Node
 from agentflow.graph.state import Delta, State
@@ -67,7 +67,7 @@ def enter_subgraph(visit: Visit, node: Node) -> Visit:
     with fenced(visit.run) as (tree, parent):
         child = _child(parent, "subgraph", 0, scope=parent._path(node.name), version=plan.version, due=time.time())
         if plan.budget:
-            child.budget, child.options = plan.budget.limit, dumps({**loads(child.options), "budgeted": True})
+            child.budget, child.options = plan.budget.limit, replace(child._options, budgeted=True).dumps()
         _begin(tree, Visit(child, plan, visit.frame), delta, state, way)
         _await_children(tree, parent, RETURN, 1)
     return visit.on(parent)

@@ -5,7 +5,7 @@ from typing import Any
 from agentflow.engine import db
 from agentflow.engine.state import loading
 from agentflow.engine.state.loading import Frame
-from agentflow.engine.state.visits import Visit, recall
+from agentflow.engine.state.visits import Visit
 from agentflow.errors import _Misfit
 from agentflow.graph.codec import dumps, loads
 from agentflow.graph.plan import Plan
@@ -85,8 +85,8 @@ def misfit(run: Run) -> str | None:
 
 def stored_input(plan: Plan, run: Run) -> dict[str, Any]:
     """The input of a run that has not begun, as this code would have stored it."""
-    memo = recall(run)
-    given = upgraded(plan, memo["version"], dict(memo["input"]))
+    memo = run._memo
+    given = upgraded(plan, memo.version or run.version, dict(memo.input or ()))
     if not run._state.adding:  # a run that is being started has just had its input checked
         check_fit(plan.codec, given)
     return given
@@ -107,7 +107,7 @@ def _memory_head(run: Run) -> Any:
 
 def remembered(run: Run) -> Run | None:
     """The run whose state a new one on a `release=False` thread continues from."""
-    if "keep" not in loads(run.options):
+    if not run._options.keep:
         return None
     thread = Run.objects.filter(graph=run.graph, thread=run.thread, parent=None)
     return thread.filter(released=False, status="completed").order_by("-ended_at", "-id").first()

@@ -9,10 +9,11 @@ from django.utils import timezone
 from agentflow.engine.state import loading
 from agentflow.engine.state.loading import Frame
 from agentflow.engine.state.visits import Visit, Way, heading
-from agentflow.graph.codec import dumps, loads
+from agentflow.graph.codec import dumps
 from agentflow.graph.state import Delta, State
 from agentflow.models import Run
 from agentflow.models.base import new_id
+from agentflow.models.notes import Memo
 from agentflow.models.run import ENTER
 
 _SNAPSHOT_SLACK, _LARGE = 64 * 1024, 1024
@@ -80,8 +81,8 @@ def draft(
         fields |= {**heading(visit.plan, way), **NEW_VISIT, "visit": run.visit + 1}
         if node:
             fields |= {"steps": run.steps + 1, "error": "", "traceback": ""}
-            if pauses := is_breakpoint(run, "pause_after", node):
-                fields["memo"] = dumps({"pause": f"Paused after {run._path(node)}"})
+            if pauses := is_breakpoint(run, run._options.pause_after, node):
+                fields["memo"] = Memo(pause=f"Paused after {run._path(node)}").dumps()
     is_event = kind in ("step", "skip", "join") or (kind == "input" and not is_child_input)
     completes = way is not None and way.phase == ENTER and not pauses and visit.ends_at(way.node)
     return Draft(row, fields, frame, is_event, completes)
@@ -99,5 +100,5 @@ def _note_repeats(delta: Delta, before: State, after: State, *, is_replayed: boo
     return replace(delta, same=same, set={name: new for name, new in delta.set.items() if name not in dropped})
 
 
-def is_breakpoint(run: Run, which: str, node: str) -> bool:
-    return which in run.options and not {"*", node, run._path(node)}.isdisjoint(loads(run.options).get(which, ()))
+def is_breakpoint(run: Run, breakpoints: list[str], node: str) -> bool:
+    return bool(breakpoints) and not {"*", node, run._path(node)}.isdisjoint(breakpoints)

@@ -10,7 +10,6 @@ from agentflow.conf import setting
 from agentflow.engine.queue import broker
 from agentflow.engine.state.loading import Frame
 from agentflow.errors import InvalidState
-from agentflow.graph.codec import loads
 from agentflow.graph.context import Pause
 from agentflow.graph.nodes import END
 from agentflow.graph.plan import Plan
@@ -93,8 +92,3 @@ def heading(plan: Plan, way: Way) -> dict[str, Any]:
     """The run's fields that point it along a way."""
     node = plan.nodes.get(way.node) if way.phase == ENTER else None
     return {"phase": way.phase, "node": way.node, "queue": broker.queue_of(node.queue) if node else ""}
-
-
-def recall(run: Run) -> dict[str, Any]:
-    """The visit's memo."""
-    return {} if run.memo == "{}" else dict(loads(run.memo))

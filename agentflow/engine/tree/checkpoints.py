@@ -4,9 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from agentflow.engine.state.drafts import Draft, draft
-from agentflow.engine.state.visits import Visit, changed, recall
+from agentflow.engine.state.visits import Visit, changed
 from agentflow.engine.tree.transaction import Tree
-from agentflow.graph.codec import dumps
 from agentflow.graph.state import Delta
 from agentflow.models import Checkpoint, Run
 
@@ -19,8 +18,8 @@ def write(tree: Tree, visit: Visit, checkpoint: Draft) -> Visit:
 
 
 def remember(tree: Tree, run: Run, **notes: Any) -> None:
-    """Changes the visit's memo. None removes a note."""
-    tree.set(run, memo=dumps({name: note for name, note in {**recall(run), **notes}.items() if note is not None}))
+    """Changes fields of the visit's memo."""
+    tree.set(run, memo=replace(run._memo, **notes).dumps())
 
 
 def write_within_visit(tree: Tree, visit: Visit, kind: str, delta: Delta, *, answered: str | None = None) -> Visit:
@@ -28,9 +27,9 @@ def write_within_visit(tree: Tree, visit: Visit, kind: str, delta: Delta, *, ans
     run = visit.run
     standing = {
         name: approval
-        for name, approval in recall(run).get("approvals", {}).items()
+        for name, approval in run._memo.approvals.items()
         if name == answered or set(approval["guards"]).isdisjoint(delta.keys)
     }
-    remember(tree, run, approvals=standing or None)
+    remember(tree, run, approvals=standing)
     node = run.node if kind == "review" else ""
     return write(tree, visit, draft(visit, kind, node, delta, changed(visit, delta), None))

@@ -13,13 +13,12 @@ from django.utils import timezone
 from agentflow.engine import db
 from agentflow.engine.tree import notify, threads
 from agentflow.engine.tree.transaction import Tree
-from agentflow.graph.codec import loads
 from agentflow.graph.nodes import END
 from agentflow.models import PendingResponse, Run
 from agentflow.models.run import MOVING, UNFINISHED
 
 HELD = "Waiting for its turn under the map's limit"
-_UNCLAIMED: dict[str, Any] = {"leased": False, "held_by_id": None}
+_UNCLAIMED: dict[str, Any] = {"leased": False, "held_by_id": None, "wait": "", "wait_key": ""}
 
 
 def is_counted(run: Run) -> bool:
@@ -34,7 +33,8 @@ def wake(tree: Tree, run: Run, *, due: float | None = None, reason: str = "") ->
         if is_counted(below):
             break
         if below.width and parent.moving >= below.width:
-            tree.set(run, status="queued", reason=HELD, due=None, held_by_id=parent.pk, token=run.token + 1)
+            held = {"status": "queued", "reason": HELD, "due": None, **_UNCLAIMED, "held_by_id": parent.pk}
+            tree.set(run, **held, token=run.token + 1)
             return
         starting.append(parent)
         below = parent
@@ -44,15 +44,15 @@ def wake(tree: Tree, run: Run, *, due: float | None = None, reason: str = "") ->
     tree.set(run, status="queued", reason=reason, due=due or time.time(), **_UNCLAIMED, token=run.token + 1)
 
 
-def rest(tree: Tree, run: Run, status: str, reason: str = "", *, due: float | None = None) -> None:
-    """Stops a run: it waits, is blocked, has failed, or (a child only) has completed."""
+def rest(tree: Tree, run: Run, status: str, reason: str = "", *, due: float | None = None, **wait: str) -> None:
+    """Stops a run: it waits (see `parking`), is blocked, has failed, or (a child only) has completed."""
     counted, before = is_counted(run), run.status
-    tree.set(run, status=status, reason=db.clean(reason, 2000), due=due, **_UNCLAIMED, token=run.token + 1)
+    tree.set(run, status=status, reason=db.clean(reason, 2000), due=due, **_UNCLAIMED | wait, token=run.token + 1)
     if "blocked" in (before, status):
         PendingResponse.objects.filter(run=run.pk, status="open").update(is_blocked=status == "blocked")
     if run.parent_id is None:
         if status == "failed" and before != "failed":
-            _finish(tree, release="release_on_error" in loads(run.options))
+            _finish(tree, release=run._options.release_on_error)
         return
     parent = tree.get(run.parent_id)
     if counted:
@@ -73,7 +73,10 @@ def gather(tree: Tree, parent: Run) -> None:
         for child in Run.objects.filter(parent=parent.pk, status=status).order_by()[:1]:
             if status == "failed":
                 tree.set(parent, error=child.error, traceback=child.traceback)
-            rest(tree, parent, "waiting" if status == "queued" else status, child.reason)
+            if status in ("waiting", "queued"):
+                rest(tree, parent, "waiting", child.reason, wait=Run.Wait.CHILDREN.value)
+            else:
+                rest(tree, parent, status, child.reason)
             return
     wake(tree, parent)
     if parent.held_by_id is None:
@@ -95,7 +98,7 @@ def complete(tree: Tree, run: Run) -> None:
     tree.set(run, error="", traceback="", ended_at=timezone.now())
     rest(tree, run, "completed")
     if run.parent_id is None:
-        _finish(tree, release="keep" not in loads(run.options))
+        _finish(tree, release=not run._options.keep)
 
 
 def end(tree: Tree, run: Run, status: str, reason: str) -> None:
@@ -112,7 +115,7 @@ def end(tree: Tree, run: Run, status: str, reason: str) -> None:
     asked.update(status="withdrawn", outcome=status, closed_at=now, closed_by=tree.username)
     for one in line:
         tree.set(one, status=status)
-    _finish(tree, release="keep" not in loads(run.options))
+    _finish(tree, release=not run._options.keep)
 
 
 def _finish(tree: Tree, *, release: bool) -> None:

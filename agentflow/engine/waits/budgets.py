@@ -5,18 +5,13 @@ from typing import Any
 
 from agentflow.engine.state import compatibility, loading, reviews
 from agentflow.engine.state.reviews import Question
-from agentflow.engine.state.visits import Visit, recall
-from agentflow.engine.tree import checkpoints, status
+from agentflow.engine.state.visits import Visit
+from agentflow.engine.tree import checkpoints
 from agentflow.engine.tree.transaction import Tree, fenced
-from agentflow.engine.waits import questions
+from agentflow.engine.waits import parking, questions
 from agentflow.errors import BudgetExceeded
-from agentflow.graph.codec import loads
 from agentflow.graph.terms import Terms
 from agentflow.models import PendingResponse, Run
-
-
-def is_budgeted(run: Run) -> bool:
-    return "budgeted" in run.options and "budgeted" in loads(run.options)
 
 
 def charge(tree: Tree, run: Run, amount: Decimal, visit: int) -> None:
@@ -27,7 +22,7 @@ def charge(tree: Tree, run: Run, amount: Decimal, visit: int) -> None:
 
 
 def visit_cost(run: Run) -> Decimal:
-    return Decimal(recall(run).get("cost", 0))
+    return Decimal(run._memo.cost)
 
 
 def reserve(visit: Visit, estimate: Decimal) -> Visit:
@@ -46,7 +41,7 @@ def reserve(visit: Visit, estimate: Decimal) -> Visit:
             )
         if PendingResponse.objects.filter(root=run.root_id, status="open", kind="budget").exists():
             checkpoints.remember(tree, run, sharing=True)  # one question, and one grant, for all the branches
-            status.rest(tree, run, "waiting", questions.SHARED_BUDGET)
+            parking.park(tree, run, Run.Wait.BUDGET, parking.SHARED_BUDGET)
         else:
             checkpoints.remember(tree, run, grant=[str(owner.pk), str(_limit(owner))])
             spent = f"Spent {_plain(owner.spent)} of {_plain(owner.budget)}. Approving allows {_limit(owner)} more."
@@ -56,7 +51,7 @@ def reserve(visit: Visit, estimate: Decimal) -> Visit:
 
 
 def _given_at_start(owner: Run) -> dict[str, Any]:
-    return loads(owner.options).get("budget", {}) if owner.parent_id is None else {}
+    return owner._options.budget if owner.parent_id is None else {}
 
 
 def _limit(owner: Run) -> str:
@@ -75,7 +70,7 @@ def _question(owner: Run) -> Question | None:
 
 
 def grant(tree: Tree, run: Run) -> None:
-    pk, amount = recall(run)["grant"]
+    pk, amount = run._memo.grant or ("", "0")
     for owner in (run, *tree.ancestors(run)):
         if str(owner.pk) == pk and owner.budget is not None:
             tree.set(owner, budget=owner.budget + Decimal(amount))

@@ -8,15 +8,13 @@ from django.utils import timezone
 
 from agentflow.engine import db
 from agentflow.engine.state.reviews import Question
-from agentflow.engine.state.visits import recall
-from agentflow.engine.tree import checkpoints, notify, status
+from agentflow.engine.tree import notify
 from agentflow.engine.tree.transaction import Tree
+from agentflow.engine.waits import parking
 from agentflow.graph.codec import dumps
 from agentflow.graph.terms import Terms
 from agentflow.models import PendingResponse, Run
 from agentflow.models.assignee import Assignee
-
-SHARED_BUDGET = "Waiting for more budget"
 
 
 def ask(
@@ -64,7 +62,8 @@ def announce(tree: Tree, run: Run, pending: PendingResponse, **details: Any) -> 
 
 def wait_for(tree: Tree, run: Run, pending: PendingResponse) -> None:
     reason = pending.title if pending.kind == "interrupt" else f"Waiting for a decision: {pending.title}"
-    status.rest(tree, run, "waiting", reason, due=pending.due_at.timestamp() if pending.due_at else None)
+    until = pending.due_at.timestamp() if pending.due_at else None
+    parking.park(tree, run, Run.Wait.QUESTION, reason, key=pending.pk.hex, until=until)
 
 
 def pause(tree: Tree, run: Run, reason: str) -> None:
@@ -100,8 +99,5 @@ def close(tree: Tree, pending: PendingResponse, closed: str, outcome: str = "") 
     pending.closed_by = tree.username
     pending.save(update_fields=["status", "outcome", "closed_at", "closed_by"])
     if pending.kind == "budget":
-        sharing = Run.objects.filter(root=pending.root_id, status="waiting", reason=SHARED_BUDGET)
-        for run in tree.select(sharing):
-            if recall(run).get("sharing"):
-                checkpoints.remember(tree, run, sharing=None)
-                status.wake(tree, run)
+        for run in parking.sharing_a_budget(tree):
+            parking.unpark(tree, run)

@@ -8,10 +8,10 @@ from django.db.models.signals import post_migrate
 from agentflow.engine import db
 from agentflow.engine.state import drafts
 from agentflow.engine.state.compatibility import is_current, plan_for, top_plan, upgrade_delta, visit_of
-from agentflow.engine.state.visits import Visit, recall
-from agentflow.engine.tree import checkpoints, status
+from agentflow.engine.state.visits import Visit
+from agentflow.engine.tree import checkpoints
 from agentflow.engine.tree.transaction import Tree, locked
-from agentflow.engine.waits import questions
+from agentflow.engine.waits import parking, questions
 from agentflow.errors import Conflict, _Misfit
 from agentflow.graph import export
 from agentflow.graph.codec import dumps
@@ -57,16 +57,16 @@ def adopt(tree: Tree, visit: Visit) -> Visit:
 
 def _void_stale_question(tree: Tree, run: Run, upgrade: Delta, dropped: set[str]) -> None:
     """A reviewer must not answer in the names or units of the old version, so the question is asked again."""
-    approvals = recall(run).get("approvals", {})
+    approvals = run._memo.approvals
     for approval in approvals.values():
         approval["guards"] += upgrade.keys
-    checkpoints.remember(tree, run, approvals=approvals or None)
+    checkpoints.remember(tree, run, approvals=approvals)
     if (pending := questions.open_on(run)) and pending.kind == "review":
         terms, keys = pending._terms, plan_for(run, place=False).codec.stored
         named = {*terms.guards, *terms.edit, *filter(None, [terms.into])}
         if terms.changes or named & {*upgrade.keys, *dropped} or named - keys.keys():
             questions.close(tree, pending, "withdrawn")
-            status.wake(tree, run)
+            parking.unpark(tree, run)
 
 
 def upgrade_if_old(run: Run) -> None:

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -16,10 +17,8 @@ from agentflow.engine.execution.context import current_step
 from agentflow.engine.execution.driver import drive
 from agentflow.engine.execution.lease import Lease
 from agentflow.engine.queue import broker, claims
-from agentflow.engine.state.visits import recall
 from agentflow.engine.worker.keeper import keeper
 from agentflow.errors import Conflict
-from agentflow.graph.codec import dumps
 from agentflow.models import PendingResponse, Run
 from agentflow.models.event import Event, read_events
 
@@ -74,8 +73,8 @@ def drain(earlier: float) -> None:
         Run.objects.exclude(due=None).update(due=F("due") - earlier)
         PendingResponse.objects.filter(status="open").update(due_at=F("due_at") - timedelta(seconds=earlier))
         for run in Run.objects.filter(memo__contains='"until"'):
-            if until := (memo := recall(run)).get("until"):
-                Run.objects.filter(pk=run.pk).update(memo=dumps({**memo, "until": until - earlier}))
+            if until := run._memo.until:
+                Run.objects.filter(pk=run.pk).update(memo=replace(run._memo, until=until - earlier).dumps())
     with _quietly():
         reconcile.block_waiting()
         reconcile.unblock()
