@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import pytest
-from django.db import transaction
+from django.db import connection, transaction
 from django.test import Client
 from django.urls import resolve
 
@@ -167,3 +167,13 @@ def test_a_session_needs_a_csrf_token(ids, people):
 
 def test_no_cache_may_keep_a_response(people):
     assert "no-store" in people["view_run"].send("GET", "runs/")["Cache-Control"]
+
+
+@pytest.mark.parametrize("headers", [{}, {"Accept": "text/event-stream"}])
+def test_a_refusal_of_events_leaves_the_hosts_transaction_usable(api, monkeypatch, headers):
+    monkeypatch.setitem(connection.settings_dict, "ATOMIC_REQUESTS", True)
+    path = f"runs/{waiting_payment().pk}/events/"
+    Api(UserFactory()).get(path, 403, headers=headers)
+    api.get("runs/none/events/", 404, headers=headers)
+    api.get(f"{path}?after=x", 400, headers=headers)
+    assert not connection.get_rollback()

@@ -6,6 +6,7 @@ from typing import Any
 from django.db import connections, transaction
 from django.http import HttpRequest, HttpResponseBase
 from rest_framework.request import Request
+from rest_framework.response import Response
 from rest_framework.utils.urls import replace_query_param
 
 from agentflow import access
@@ -38,6 +39,16 @@ class Events(View):
                 return super().dispatch(request, *args, **kwargs)
             finally:
                 streams.release_connections()
+
+    def handle_exception(self, exc: Exception) -> Response:
+        # DRF marks the open transaction for rollback, taking it for the request's. Here it can only be the host's.
+        usable = [
+            one for one in connections.all(initialized_only=True) if one.in_atomic_block and not one.get_rollback()
+        ]
+        response = super().handle_exception(exc)
+        for connection in usable:
+            connection.set_rollback(False)
+        return response
 
     @Route(
         "runs_events_list",
