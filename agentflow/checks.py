@@ -5,13 +5,14 @@ import re
 import sqlite3
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from django.apps import apps
 from django.conf import settings
 from django.core import checks
 from django.db import connections, router
 from django.db.backends.base.base import BaseDatabaseWrapper
+from django.urls import NoReverseMatch, Resolver404, get_script_prefix, resolve, reverse
 from django.utils.module_loading import import_string
 
 from agentflow.conf import DEFAULTS
@@ -47,6 +48,23 @@ def check_server(*, databases: Collection[str] | None = None, **_: Any) -> list[
         if cursor.fetchone() == ("read committed",):
             return []
     return [_wrong_isolation(connection, "Set default_transaction_isolation to 'read committed' for this database.")]
+
+
+@checks.register("agentflow", checks.Tags.urls)
+def check_urls(**_: Any) -> list[checks.CheckMessage]:
+    if not getattr(settings, "ROOT_URLCONF", None):
+        return []
+    for name in ("agentflow:inbox", "agentflow:api-runs"):
+        try:
+            address = unquote("/" + reverse(name).removeprefix(get_script_prefix()))
+            found = resolve(address)
+        except (NoReverseMatch, Resolver404):  # not included, or under a prefix that takes arguments
+            continue
+        if "agentflow" not in found.app_names:
+            message = f"{address} never reaches agentflow.urls, because the earlier pattern '{found.route}' matches it."
+            hint = "Move include('agentflow.urls') above that pattern in urlpatterns."
+            return [checks.Warning(message, hint=hint, id="agentflow.W005")]
+    return []
 
 
 def _our_connection() -> BaseDatabaseWrapper:

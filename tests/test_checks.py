@@ -7,6 +7,8 @@ import pytest
 from django.core.checks import run_checks
 from django.db import connection
 from django.db.utils import ConnectionHandler
+from django.test.utils import override_script_prefix
+from django.urls import include, path, re_path
 
 from agentflow import checks
 from agentflow.conf import DEFAULTS
@@ -190,3 +192,26 @@ def test_defaults_and_good_values_pass(settings):
         "MODEL": "openai:small",
     }
     assert ids() == []
+
+
+OURS = path("agent flow/", include("agentflow.urls"))
+CATCH_ALL = re_path(r"^((?:[\w\- ]+/)*)$", lambda request: None)
+
+
+@pytest.mark.parametrize("script_name", ["/", "/site/"])
+@pytest.mark.parametrize(
+    ("patterns", "found"),
+    [
+        ([CATCH_ALL, OURS], ["W005"]),
+        ([path("agent flow/api/<path:rest>", lambda request: None), OURS], ["W005"]),
+        ([OURS, CATCH_ALL], []),
+        ([path("flows/", include("agentflow.urls", namespace="other")), CATCH_ALL], []),
+        ([path("<slug:tenant>/", include("agentflow.urls"))], []),
+        ([CATCH_ALL], []),
+    ],
+)
+def test_an_earlier_pattern_that_hides_our_urls_is_named(settings, patterns, found, script_name):
+    settings.ROOT_URLCONF = type("Urls", (), {"urlpatterns": patterns})
+    with override_script_prefix(script_name):
+        assert ids() == found
+        assert all(str(patterns[0].pattern) in message.msg for message in findings())
