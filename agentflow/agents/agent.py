@@ -75,6 +75,7 @@ class Agent(Graph):
         loop = _Loop(self._spec, is_tool=False)
         super().__init__(name, loop.state, **{"inputs": ["prompt"], **self._spec.options})
         loop.build(self)
+        self._plan.check_depth()  # An agent that takes this one as a tool builds it again, recursively.
 
 
 class _Loop:

@@ -115,6 +115,7 @@ class Graph:
 
     def to_json(self) -> dict[str, Any]:
         """The structure, in React Flow's shape."""
+        self._plan.check_depth()
         return export.to_json(self._plan)
 
     def to_mermaid(self) -> str:

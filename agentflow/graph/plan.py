@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from agentflow.conf import setting
 from agentflow.errors import InvalidGraph, InvalidState, MissingInput, _Misfit, _suggest
 from agentflow.graph import review as reviews
 from agentflow.graph.budget import Budget
@@ -13,6 +14,9 @@ from agentflow.graph.functions import Function, evaluate, parameters
 from agentflow.graph.nodes import END, START, Exit, Node, name_of
 from agentflow.graph.policies import Duration, Retry
 from agentflow.graph.state import State, View
+
+# No deeper structure can be stored as JSON. MAX_DEPTH itself is left to the run, which may never take the deepest path.
+_DEEPEST = 125
 
 
 @dataclass(kw_only=True, eq=False)
@@ -102,6 +106,17 @@ class Plan:
                 raise _Misfit(f"Node {name!r} of graph {plan.name!r} is no longer a subgraph.")
             plan = node.action
         return plan
+
+    def check_depth(self) -> None:
+        level, seen = {self}, set()
+        for _ in range(_DEEPEST + 1):
+            seen |= level
+            level = {node.action for plan in level for node in plan.nodes.values() if node.kind == "subgraph"}
+        if level and len(seen) > _DEEPEST:  # with fewer, a graph contains itself, which validation reports
+            raise InvalidGraph(
+                f"Graph {self.name!r} nests subgraphs more than {_DEEPEST} deep, which no value of MAX_DEPTH "
+                f"(now {setting('MAX_DEPTH')}) allows. Flatten it, or repeat with a cycle of edges."
+            )
 
     def takes(self, node: Node) -> Mapping[str, Any]:
         """What a subgraph gets, as {its key: our key or a function of our state}."""

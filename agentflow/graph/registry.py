@@ -15,6 +15,7 @@ GRAPHS: dict[str, Graph] = {}
 
 def register(graph: G) -> G:
     """Validates and freezes the graph and its subgraphs, and makes it startable."""
+    graph._plan.check_depth()
     faults = validation.faults(graph._plan)
     if GRAPHS.get(graph.name, graph) is not graph:
         faults.append(f"Another graph is already registered as {graph.name!r}. Give each its own name.")
