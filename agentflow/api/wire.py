@@ -3,7 +3,8 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import chain, compress
 from typing import Any, NoReturn
 
 from django.conf import settings
@@ -105,9 +106,14 @@ def _constant(name: str) -> NoReturn:
 def _check_content(data: dict[str, Any]) -> None:
     level: list[Any] = [data]
     for _ in range(MAX_NESTING):
-        parts = [part for one in level for part in ((*one, *one.values()) if isinstance(one, dict) else one)]
-        if _UNSTORABLE.search("".join(part for part in parts if isinstance(part, str))):
+        parts = [*chain.from_iterable(level), *chain.from_iterable(map(dict.values, _only(level, dict)))]
+        if _UNSTORABLE.search("".join(_only(parts, str))):
             raise ParseError("The body holds a NUL character or a lone surrogate. Remove it.")
-        if not (level := [part for part in parts if isinstance(part, dict | list)]):
+        if not (level := list(_only(parts, dict, list))):
             return
     raise ParseError(_TOO_DEEP)
+
+
+def _only(parts: list[Any], *kinds: type) -> Iterator[Any]:
+    """Has no loop in Python, since a body can hold a million parts."""
+    return compress(parts, map(set(kinds).__contains__, map(type, parts)))

@@ -12,12 +12,13 @@ from functools import cached_property
 from typing import Annotated, Any, NotRequired, Required, get_args, get_origin, get_type_hints
 
 from django.db.models import Model
-from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, PydanticUndefinedAnnotation, TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
-from pydantic_core import from_json, to_json
+from pydantic_core import SchemaValidator, from_json, to_json
 from typing_extensions import is_typeddict
 
 from agentflow.errors import InvalidState, _Misfit, _suggest
+from agentflow.graph import fail_fast
 from agentflow.graph.annotations import Rows, TransientMarker, append
 
 Load = Callable[[type[Model], Collection[Any]], Mapping[Any, Model]]
@@ -25,6 +26,7 @@ Load = Callable[[type[Model], Collection[Any]], Mapping[Any, Model]]
 
 RESERVED = ("state", "ctx")
 MAX_NESTING = 150  # pydantic's parser stops at 200, and a stored value sits a few levels down
+_MOST_FAULTS_READ = 1000
 _HUGE_EXPONENT = re.compile(rb'\dE[+-]\d{4,}"')
 _CONFIG = ConfigDict(ser_json_inf_nan="constants", ser_json_bytes="base64", val_json_bytes="base64")
 
@@ -58,13 +60,17 @@ class Key:
         # TypeAdapter refuses a config for models and dataclasses, but not for a tuple that holds one.
         return TypeAdapter(tuple[self.annotation], config=_CONFIG)  # type: ignore[name-defined]
 
+    @cached_property
+    def _validator(self) -> SchemaValidator:
+        return fail_fast.validator(self.adapter.core_schema, _CONFIG)
+
     def encode(self, value: Any, load: Load | None) -> Any:
         """The plain JSON for a value, which is sure to come back equal. With `load`, each `Ref` must exist."""
         try:
-            typed = self.adapter.validate_python((value,))
+            typed = self._validator.validate_python((value,))
             text = self.adapter.dump_json(typed, round_trip=True, by_alias=True, warnings=False)
             rows = Rows()
-            back = self.adapter.validate_json(text, context=rows, by_alias=True)
+            back = self._validator.validate_json(text, context=rows, by_alias=True)
         except ValidationError as error:
             raise self._invalid(_explain(error)) from None
         except (ValueError, TypeError, RecursionError) as error:
@@ -87,19 +93,23 @@ class Key:
         """A new typed value. Without `load`, each `Ref` is an instance that holds only its key."""
         text, rows = to_json([plain], inf_nan_mode="constants"), Rows()
         try:
-            value = self.adapter.validate_json(text, context=rows, by_alias=True)[0]
+            value = self._validator.validate_json(text, context=rows, by_alias=True)[0]
         except ValidationError as error:
             message = f"The stored value of {self.name!r} does not fit its type: {_explain(error)}."
             raise _Misfit(message, self.name) from None
         if rows.wanted and load:
             self._fetch(rows, load)
-            return self.adapter.validate_json(text, context=rows, by_alias=True)[0]
+            return self._validator.validate_json(text, context=rows, by_alias=True)[0]
         return value
 
     def parse(self, plain: Any) -> Any:
         """A typed value from JSON that came from outside, ready to be given to a verb."""
         try:
-            return self.adapter.validate_json(json.dumps([plain]), by_alias=True)[0]
+            text = dumps([plain])
+        except ValueError:  # a lone surrogate, or too deep: the slower way writes it, and validation says which
+            text = json.dumps([plain])
+        try:
+            return self._validator.validate_json(text, by_alias=True)[0]
         except ValidationError as error:
             raise self._invalid(_explain(error)) from None
 
@@ -147,7 +157,7 @@ class Codec:
             return
         try:
             hints = get_type_hints(state, include_extras=True)
-        except NameError as error:
+        except (NameError, AttributeError) as error:
             self.faults.append(f"The state's annotations cannot be resolved: {error}. Import it at module level.")
             return
         for name, hint in hints.items():
@@ -205,7 +215,10 @@ def _faults(key: Key) -> list[str]:
     if key.transient:
         return [f"{where} is Transient, so it cannot have a reducer."] if key.reducer else []
     try:
+        key.adapter.rebuild()  # names a type that is still undefined, where the schema's own error does not
         is_list = key.schema.get("type") == "array"
+    except PydanticUndefinedAnnotation as error:
+        return [f"{where} cannot be resolved: {error.message}. Import it at module level."]
     except Exception as error:  # pydantic raises several unrelated classes for a type that it cannot handle
         if "typing_extensions.TypedDict" in str(error):
             return [f"{where} holds a TypedDict from typing. On Python 3.11, import TypedDict from typing_extensions."]
@@ -216,6 +229,8 @@ def _faults(key: Key) -> list[str]:
 
 def _explain(error: ValidationError) -> str:
     """Says where and why, but never the value itself, which may be private."""
+    if error.error_count() > _MOST_FAULTS_READ:  # pydantic describes all of them or none, at 500 bytes each
+        return f"{error.error_count():,} of its parts are unknown or of the wrong type"
     reasons = []
     for found in error.errors(include_input=False, include_url=False)[:3]:
         where = ".".join(str(part)[:50] for part in found["loc"][1:])
