@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
-from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+from pydantic import ConfigDict, PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter, ValidationError
 
 from agentflow.errors import InvalidGraph
 
@@ -35,7 +35,10 @@ class Parameters:
         self.types = types
         try:
             self._adapter: TypeAdapter[Any] = TypeAdapter(cast(Any, collect), config=ConfigDict(allow_inf_nan=False))
+            self._adapter.rebuild()  # names a type that is still undefined, where the schema's own error does not
             self.schema = self._adapter.json_schema()
+        except PydanticUndefinedAnnotation as error:
+            raise InvalidGraph(f"{owner} cannot be resolved: {error.message}. Import it at module level.") from None
         except PydanticUserError as error:
             cause = str(error).splitlines()[0].partition(". Set ")[0]
             raise InvalidGraph(f"{owner} must use types that a model can write as JSON. {cause}.") from None

@@ -17,6 +17,7 @@ from agentflow.agents.messages import Call, Message, Outcome, as_text, failed, r
 from agentflow.agents.schemas import Offer, Parameters, keyword_signature
 from agentflow.conf import setting
 from agentflow.graph.codec import dumps
+from agentflow.graph.functions import signature
 from agentflow.graph.policies import is_transient
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")  # what every provider accepts
@@ -113,10 +114,10 @@ def function_callee(tool: Tool) -> Callee:
     body = inner if inspect.isroutine(inner) else type(inner).__call__
     if inspect.isgeneratorfunction(body) or inspect.isasyncgenfunction(body):
         raise InvalidGraph(f"{owner} cannot be a generator. Return its result, and use ctx.emit for progress.")
-    signature = inspect.signature(function).parameters
+    declared = signature(function).parameters
     # What a partial has fixed is the developer's choice, and not the model's to override.
     fixed = {"ctx", *(function.keywords if isinstance(function, partial) else ())}
-    chosen = [parameter for name, parameter in signature.items() if name not in fixed]
+    chosen = [parameter for name, parameter in declared.items() if name not in fixed]
     parameters = _parameters(owner, body, chosen)
 
     def arguments(given: dict[str, Any]) -> dict[str, Any]:
@@ -131,14 +132,14 @@ def function_callee(tool: Tool) -> Callee:
         return await _returned_later(function(**arguments(given)))
 
     action: Any = async_step if iscoroutinefunction(body) else step
-    action.__signature__ = keyword_signature({**parameters.types, **({"ctx": Any} if "ctx" in signature else {})}, {})
+    action.__signature__ = keyword_signature({**parameters.types, **({"ctx": Any} if "ctx" in declared else {})}, {})
     return Callee(inspect.getdoc(inner) or "", parameters, action)
 
 
 def _parameters(owner: str, function: Any, chosen: list[inspect.Parameter]) -> Parameters:
     try:
         hints = get_type_hints(function, localns={"Context": Context}, include_extras=True)
-    except NameError as error:
+    except (NameError, AttributeError) as error:
         raise InvalidGraph(
             f"{owner}: its annotations cannot be resolved: {error}. Import it at module level."
         ) from None

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
@@ -16,11 +17,20 @@ Function = Callable[..., Any]
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{(\w+)(?::([^{}]*))?\}")
 
 
+def signature(function: Function) -> inspect.Signature:
+    """Leaves deferred annotations unevaluated, since they may name a type that is not defined yet."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.STRING)
+    return inspect.signature(function)
+
+
 @lru_cache(maxsize=4096)
 def _cached_parameters(function: Function) -> dict[str, bool]:
     return {
         name: parameter.default is parameter.empty
-        for name, parameter in inspect.signature(function).parameters.items()
+        for name, parameter in signature(function).parameters.items()
         if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
     }
 

@@ -14,7 +14,7 @@ from agentflow.graph import review as reviews
 from agentflow.graph.annotations import append
 from agentflow.graph.budget import Budget
 from agentflow.graph.codec import Key
-from agentflow.graph.functions import is_async, parameters, placeholders
+from agentflow.graph.functions import is_async, parameters, placeholders, signature
 from agentflow.graph.nodes import END, START, Exit, Node
 from agentflow.graph.plan import Plan
 from agentflow.graph.policies import Retry, amount, count, seconds
@@ -225,11 +225,11 @@ def _function(plan: Plan, function: Any, what: str, *, is_step: bool = False) ->
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         yield f"{what} cannot be a generator. Return the update, and use ctx.emit for progress."
     try:
-        signature = inspect.signature(function)
+        declared = signature(function).parameters.values()
     except ValueError:
         yield f"{what} has no signature to read. Wrap it in a function."
         return
-    if any(one.kind is one.POSITIONAL_ONLY and one.default is one.empty for one in signature.parameters.values()):
+    if any(one.kind is one.POSITIONAL_ONLY and one.default is one.empty for one in declared):
         yield f"{what} gets its arguments by name, so none can be positional-only."
     for name, required in parameters(function).items():
         if name == "ctx" and not is_step:
