@@ -50,14 +50,15 @@ def page_of_sequence(request: Request, shape: type[Output], rows: QuerySet[Any],
     pager.base_url, cursor = request.build_absolute_uri(), pager.decode_cursor(request)
     start = min(max(int(cursor.position or 0), 0), len(keys)) if cursor else 0
     end = start + PAGE_SIZE
-    found = rows.in_bulk(keys[start:end])
+    wanted = [rows.model._meta.pk.to_python(key) for key in keys[start:end]]
+    found = rows.in_bulk(wanted)
 
     def link(index: int) -> Any:
         return pager.encode_cursor(Cursor(0, False, max(index, 0)))
 
     return respond(
         shape,
-        [found[key] for key in keys[start:end] if key in found],
+        [found[key] for key in wanted if key in found],
         next=link(end) if end < len(keys) else None,
         previous=link(start - PAGE_SIZE) if start else None,
     )

@@ -1,6 +1,7 @@
 """Follows checkpoints' parent pointers, in one query however long the way."""
 
 from collections.abc import Collection, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 from uuid import UUID
 
@@ -39,7 +40,16 @@ class _Change(NamedTuple):
     snapshot: str | None
 
 
-Row = TypeVar("Row", Link, _Change)
+class _Hop(NamedTuple):
+    """As much of a link as its place needs."""
+
+    id: str
+    parent_id: str | None
+    kind: str
+    snapshot: None
+
+
+Row = TypeVar("Row", Link, _Change, _Hop)
 
 
 def lines(heads: Collection[UUID], stop: str, *, before: UUID | None = None) -> dict[UUID, list[Link]]:
@@ -53,6 +63,24 @@ def line(head: UUID, stop: str, *, before: UUID | None = None) -> list[Link]:
 
 def state_at(head: UUID) -> dict[str, Any]:
     return replay(_ways(_Change, [head], AT_SNAPSHOT, None)[head], {})
+
+
+def history_ids(run: UUID, head: UUID) -> Sequence[str]:
+    """The ids on the way from the input to a run's head. Asking again reads only what the run has added since."""
+    latest = _latest_ids(run)
+    known = latest[0]
+    last = UUID(known[-1]) if known else None
+    if last != head:
+        way = _ways(_Hop, [head], AT_INPUT, last)[head]
+        follows = known and way and way[0].kind != "input" and way[0].parent_id == known[-1]
+        latest[0] = known = (*(known if follows else ()), *(hop.id for hop in way))
+    return known
+
+
+@lru_cache(maxsize=64)
+def _latest_ids(run: UUID) -> list[tuple[str, ...]]:
+    """A slot for each run read lately. Parent pointers never change, so the way to a checkpoint cannot go stale."""
+    return [()]
 
 
 def _ways(shape: type[Row], heads: Collection[UUID], stop: str, before: UUID | None) -> dict[UUID, list[Row]]:

@@ -3,7 +3,7 @@
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from agentflow import access, models, runs
+from agentflow import access, runs
 from agentflow.api import inputs, outputs, paging
 from agentflow.api.base import Route, View, find
 from agentflow.api.views.runs import result, run_for
@@ -15,9 +15,8 @@ class History(View):
     @Route("runs_checkpoints_list", ("view_run",), outputs.Checkpoint, many=True, query=inputs.Page)
     def get(self, request: Request, id: str) -> Response:
         """The checkpoints that lead to the run's head, oldest first, through fork points."""
-        head = run_for(request, id).head_id
-        way = lineage.line(head, lineage.AT_INPUT) if head else []
-        keys = [models.Checkpoint._meta.pk.to_python(link.id) for link in way]
+        run = run_for(request, id)
+        keys = lineage.history_ids(run.pk, run.head_id) if run.head_id else ()
         return paging.page_of_sequence(
             request, outputs.Checkpoint, access.checkpoints(request.user).defer("snapshot"), keys
         )
