@@ -1,12 +1,20 @@
 """Tells workers that there is work. A message says no more than that, so it may be lost or repeated."""
 
+import atexit
 import logging
 import os
+import threading
 import time
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
+from typing import Any
 
+from django.conf import settings
+from django.db import connections, transaction
+from django_q.brokers.orm import ORM
 from django_q.conf import Conf
+from django_q.models import OrmQ
 from django_q.tasks import async_task
 
 logger = logging.getLogger("agentflow")
@@ -20,12 +28,10 @@ muted: ContextVar[bool] = ContextVar("agentflow_muted", default=False)
 _sent: dict[str, float] = {}
 
 
-def _is_alternative_cluster() -> bool:
-    return bool(os.getenv("Q_CLUSTER_NAME")) and Conf.CLUSTER_NAME != Conf.PREFIX
-
-
 def _default_cluster() -> str:
-    return str(Conf.PREFIX if _is_alternative_cluster() else Conf.CLUSTER_NAME)
+    """From the settings, since django-q2 overwrites its own copy in a process that serves another queue."""
+    given = getattr(settings, "Q_CLUSTER", {})
+    return str(given.get("cluster_name", given.get("name", "default")))
 
 
 def queue_of(cluster: str) -> str:
@@ -38,19 +44,83 @@ def own_queue() -> str:
 
 
 def request(queue: str) -> None:
-    """Call it after commit: django-q2 can lose a caller's open transaction."""
+    """Call it after commit, or a worker would look too early."""
     if muted.get() or ((nudge := local_shift.get(queue)) and nudge()):
         return
     if time.monotonic() - _sent.get(queue, -1) >= WINDOW:
         send(queue)
 
 
+def is_orm() -> bool:
+    return bool(Conf.ORM and not (Conf.BROKER_CLASS or Conf.IRON_MQ or isinstance(Conf.SQS, dict)))
+
+
 def send(queue: str) -> None:
+    """Returns at once, and leaves the caller's connections and transactions as they are."""
     if Conf.SYNC:
         return
     _sent[queue] = time.monotonic()
+    cluster = queue or _default_cluster()
+    if not is_orm():
+        _courier.send(cluster)
+    elif connections[Conf.ORM].in_atomic_block:
+        transaction.on_commit(partial(_enqueue, cluster), using=Conf.ORM)
+    elif connections[Conf.ORM].connection is None or connections[Conf.ORM].get_autocommit():
+        _enqueue(cluster)
+
+
+def _enqueue(cluster: str) -> None:
     try:
-        cluster = queue or _default_cluster()
-        async_task(TASK, time.time(), cluster=cluster, save=False, ack_failure=True, cached=False, timeout=-1)
+        options = {"broker": _ConsiderateOrm(cluster)} if is_orm() else {}
+        async_task(
+            TASK, time.time(), cluster=cluster, save=False, ack_failure=True, cached=False, timeout=-1, **options
+        )
     except Exception as error:
         logger.warning("Could not reach the broker (%s). A sweeper will find the work.", type(error).__name__)
+
+
+class _ConsiderateOrm(ORM):  # type: ignore[misc]
+    """django-q2's own closes every connection of the calling thread, with any transaction or cursor on it."""
+
+    @staticmethod
+    def get_connection(list_key: str | None = None) -> Any:
+        return OrmQ.objects.using(Conf.ORM)
+
+
+class _Courier:
+    """Talks to a broker across the network from a thread, since its client may retry for a minute."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._clusters: set[str] = set()
+        self._thread: threading.Thread | None = None
+        self._lock = threading.Lock()
+
+    def send(self, cluster: str) -> None:
+        with self._lock:
+            self._clusters.add(cluster)
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._deliver, name="agentflow-broker", daemon=True)
+                self._thread.start()
+
+    def finish(self) -> None:
+        """Gives a short script's last message a moment to leave."""
+        if thread := self._thread:
+            thread.join(0.5)
+
+    def _deliver(self) -> None:
+        while True:
+            with self._lock:
+                if not self._clusters:
+                    self._thread = None
+                    break
+                cluster = self._clusters.pop()
+            _enqueue(cluster)
+        connections.close_all()  # this thread's own, if a custom broker opened any
+
+
+_courier = _Courier()
+os.register_at_fork(after_in_child=_courier.reset)
+atexit.register(_courier.finish)
