@@ -228,6 +228,7 @@ _ADVISERS: dict[str, Callable[[object], str | None]] = {
     "LEASE": _advise_on_seconds,
     "MAX_CRASHES": _advise_on_count,
     "MAX_STATE_BYTES": _advise_on_count,
+    "MAX_EMITTED_BYTES": _advise_on_count,
     "MAX_BRANCHES": _advise_on_count,
     "MAX_DEPTH": _advise_on_count,
     "VISIBLE_RUNS": _advise_on_filter,

@@ -9,6 +9,7 @@ DEFAULTS: dict[str, Any] = {
     "LEASE": 30,
     "MAX_CRASHES": 3,
     "MAX_STATE_BYTES": 16 * 1024 * 1024,
+    "MAX_EMITTED_BYTES": 32 * 1024 * 1024,
     "MAX_BRANCHES": 10_000,
     "MAX_DEPTH": 20,
     "VISIBLE_RUNS": None,

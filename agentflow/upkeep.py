@@ -1,15 +1,18 @@
-"""The verbs behind `manage.py agentflow sweep`, `check` and `prune`. They are not public."""
+"""The verbs with which operators look after the tables. They are not public."""
 
 import time
 from collections.abc import Iterator
 from datetime import timedelta
 
+from django.db.models import QuerySet
 from django.utils import timezone
 
 from agentflow.engine.commands import pruning, reconcile
+from agentflow.engine.execution import mail
 from agentflow.engine.queue import broker, claims
 from agentflow.engine.state import compatibility
 from agentflow.models import Run
+from agentflow.models.notice import Notice
 from agentflow.models.run import UNFINISHED
 
 
@@ -37,3 +40,8 @@ def misfits() -> Iterator[tuple[Run, str]]:
 def prune(older_than: timedelta, keep_tags: int = 0, dry_run: bool = False) -> Iterator[int]:
     """Deletes released runs that ended long enough ago, and yields how many top-level runs each batch held."""
     return pruning.prune(timezone.now() - older_than, keep_tags, dry_run=dry_run)
+
+
+def send_again(notices: QuerySet[Notice]) -> int:
+    """Gives the emails among these that were given up another day of attempts, and returns their number."""
+    return mail.try_again(notices)

@@ -1,10 +1,12 @@
-"""Trouble that no single run reports: work that is not being taken, and questions that nobody can answer."""
+"""Trouble that no single run reports: stuck workers, mail that never went, and questions that nobody can answer."""
 
 from typing import Any
 
 from agentflow.display import words
 from agentflow.health import health
 from agentflow.models import Run
+from agentflow.models.audience import in_scope
+from agentflow.models.notice import Notice
 from agentflow.models.unanswerable import unanswerable
 
 _NAMED = 3
@@ -13,8 +15,11 @@ _NAMED = 3
 def alerts(user: Any, run: Run | None = None) -> dict[str, Any]:
     stuck = unanswerable(user, _NAMED + 1, root=run.pk) if run else unanswerable(user, _NAMED + 1)
     found = health()
+    unsent = Notice.objects.filter(in_scope(user, "root"), due=None, pending__status="open")
     return {
-        "overdue": "" if found.ok else words.span(found.overdue),
+        "overdue": words.span(found.overdue) if found.is_overdue else "",
+        "stall": found.stall if found.stuck else None,
+        "unsent": (unsent.filter(root=run.root_id) if run else unsent).exists(),
         "overdue_queue": found.queue,
         "unanswerable": stuck[:_NAMED],
         "more_unanswerable": len(stuck) > _NAMED,

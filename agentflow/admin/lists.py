@@ -15,7 +15,7 @@ from django.utils.text import Truncator, capfirst
 from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext
 
-from agentflow import access, runs
+from agentflow import access, runs, upkeep
 from agentflow.admin import controls, overview, run_page, starting, travel
 from agentflow.admin.alerts import alerts
 from agentflow.admin.common import find, thread_name, url
@@ -24,6 +24,8 @@ from agentflow.errors import AgentflowError
 from agentflow.graph.registry import GRAPHS
 from agentflow.inbox import question, sites
 from agentflow.models import PendingResponse, Run, Tag
+from agentflow.models.audience import in_scope
+from agentflow.models.notice import Notice
 from agentflow.models.unanswerable import unanswerable
 
 MOST_AT_ONCE = 100
@@ -262,3 +264,44 @@ class TagAdmin(ReadOnlyAdmin):
     @admin.display(description=_("outcome"))
     def state(self, tag: Tag) -> str:
         return _badge(tag.outcome, tag.get_outcome_display())
+
+
+class NoticeAdmin(ReadOnlyAdmin):
+    actions = ("send_again",)
+    list_display = ("to", "question", "state", "attempts", "error", "created_at")
+    list_select_related = ("pending",)
+    ordering = ("-id",)
+    search_fields = ("recipient",)
+    sortable_by = ()
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Notice]:
+        return Notice.objects.filter(in_scope(request.user, "root")).defer("pending__shown")
+
+    def has_control_permission(self, request: HttpRequest) -> bool:
+        return access.may(request.user, "change_run")
+
+    def change_view(
+        self, request: HttpRequest, object_id: str, form_url: str = "", extra_context: Any = None
+    ) -> HttpResponse:
+        if not self.has_view_permission(request):
+            raise PermissionDenied
+        return redirect(url(request, "pendingresponse_change", find(self.get_queryset(request), object_id).pending_id))
+
+    @admin.display(description=_("recipient"))
+    def to(self, notice: Notice) -> Any:
+        return notice.recipient or _("Everyone who can answer")
+
+    @admin.display(description=_("review"))
+    def question(self, notice: Notice) -> str:
+        return Truncator(notice.pending.title).chars(90)
+
+    @admin.display(description=_("status"))
+    def state(self, notice: Notice) -> str:
+        if notice.due is None:
+            return _badge("failed", _("Given up"))
+        return _badge("waiting", _("Trying again")) if notice.attempts else _badge("queued", _("Queued"))
+
+    @admin.action(description=_("Try the selected emails for another day"), permissions=["control"])
+    def send_again(self, request: HttpRequest, queryset: QuerySet[Notice]) -> None:
+        count = upkeep.send_again(queryset)
+        messages.success(request, ngettext("Trying %d email again.", "Trying %d emails again.", count) % count)

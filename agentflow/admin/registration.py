@@ -6,19 +6,21 @@ from django.http import HttpRequest
 from django.utils.translation import gettext as _
 
 from agentflow import access
-from agentflow.admin.lists import ResponseAdmin, RunAdmin, TagAdmin
+from agentflow.admin.lists import NoticeAdmin, ResponseAdmin, RunAdmin, TagAdmin
 from agentflow.display import words
 from agentflow.inbox import sites
 from agentflow.models import PendingResponse, Run, Tag
+from agentflow.models.notice import Notice
 
 
 def register(site: AdminSite) -> None:
-    """Adds runs, responses and tags to an admin site, and the inbox to its index. A second call does nothing."""
+    """Adds our lists to an admin site, and the inbox to its index. A second call does nothing."""
     if site.is_registered(Run):
         return
     site.register(Run, RunAdmin)
     site.register(PendingResponse, ResponseAdmin)
     site.register(Tag, TagAdmin)
+    site.register(Notice, NoticeAdmin)
     listed = site.get_app_list
 
     # The index has no other hook that works whatever the order of INSTALLED_APPS, and under a host's own template.

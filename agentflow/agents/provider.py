@@ -1,5 +1,6 @@
 """One request through pydantic-ai. Only this module and `wire` import it."""
 
+import asyncio
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -29,11 +30,14 @@ from pydantic_ai.tools import ToolDefinition
 from pydantic_ai.usage import RequestUsage
 
 from agentflow import Context, StepTimeout
-from agentflow.agents import loop, wire
+from agentflow.agents import wire
 from agentflow.agents.messages import Message, storable
 from agentflow.agents.schemas import Offer
+from agentflow.event_loop import Loops
 
 SECONDS_BETWEEN_CANCEL_CHECKS = 0.5
+_loops = Loops()
+"""Apart from the steps' own, since a model's client is shared by all runs, and a step may block its loop."""
 
 
 def is_transient(error: BaseException) -> bool | None:
@@ -129,7 +133,8 @@ class Exchange:
             output_tools = [replace(_definition(output), kind="output")]
             parameters = replace(parameters, output_mode="tool", output_tools=output_tools, allow_text_output=False)
         texts: SimpleQueue[str | None] = SimpleQueue()
-        request = loop.submit(self._request(wire.to_history(instructions, messages), parameters, texts.put))
+        asking = self._request(wire.to_history(instructions, messages), parameters, texts.put)
+        request = asyncio.run_coroutine_threadsafe(asking, _loops.get())
         request.add_done_callback(lambda _: texts.put(None))
         try:
             _relay(texts, ctx)

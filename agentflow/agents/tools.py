@@ -7,12 +7,24 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, Any, get_type_hints
 
-from asgiref.sync import async_to_sync, iscoroutinefunction, sync_to_async
+from asgiref.sync import iscoroutinefunction, sync_to_async
 from django.core.exceptions import ImproperlyConfigured
 from pydantic import ValidationError
 from typing_extensions import TypedDict
 
-from agentflow import END, START, Answer, BudgetExceeded, Context, Graph, InvalidGraph, Recover, Review, append
+from agentflow import (
+    END,
+    START,
+    Answer,
+    BudgetExceeded,
+    Context,
+    Graph,
+    InvalidGraph,
+    Recover,
+    Review,
+    append,
+    event_loop,
+)
 from agentflow.agents.messages import Call, Message, Outcome, as_text, failed, result_of
 from agentflow.agents.schemas import Offer, Parameters, keyword_signature
 from agentflow.conf import setting
@@ -126,7 +138,7 @@ def function_callee(tool: Tool) -> Callee:
     def step(**given: Any) -> dict[str, Any]:
         result = function(**arguments(given))
         # A plain decorator hides that a function is async, and its work must not be reported undone.
-        return async_to_sync(_returned_later)(result) if inspect.isawaitable(result) else _returned(result)
+        return event_loop.run(_returned_later, result) if inspect.isawaitable(result) else _returned(result)
 
     async def async_step(**given: Any) -> dict[str, Any]:
         return await _returned_later(function(**arguments(given)))

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import FailFast, TypeAdapter, ValidationError
 
 KEY = "messages"
 
@@ -32,7 +32,7 @@ class Message:
     cut_off: bool = False
 
 
-_MESSAGES = TypeAdapter(list[Message])
+_MESSAGES = TypeAdapter[list[Message]](Annotated[list[Message], FailFast()])
 _STORED = {*Message.__dataclass_fields__, "call_id", "replay"}
 
 

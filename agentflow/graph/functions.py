@@ -11,6 +11,7 @@ from typing import Any
 from django.db import DatabaseError
 
 from agentflow.errors import AgentflowError, InvalidState, MissingInput
+from agentflow.graph import host
 from agentflow.graph.codec import RESERVED
 
 Function = Callable[..., Any]
@@ -55,7 +56,7 @@ def arguments(function: Function, state: Mapping[str, Any], ctx: object = None) 
 
 def evaluate(option: Any, state: Mapping[str, Any]) -> Any:
     """The value of an option that is either a constant or a function of state."""
-    return option(**arguments(option, state)) if callable(option) else option
+    return host.call(option, **arguments(option, state)) if callable(option) else option
 
 
 @contextmanager

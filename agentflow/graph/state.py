@@ -7,6 +7,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from agentflow.errors import InvalidState, MissingInput, _Misfit
+from agentflow.graph import host
 from agentflow.graph.annotations import append
 from agentflow.graph.codec import Codec, Key, Load, dumps, loads
 
@@ -201,10 +202,10 @@ class Writer:
             delta.raw.setdefault(name, []).append(plain)
             value = key.decode(plain, self._load)
             if name in self._reduced:
-                value = key.reducer(self._reduced[name], value)
+                value = host.call(key.reducer, self._reduced[name], value)
             elif name in delta.set or name in self._state.values:
                 old = delta.set[name] if name in delta.set else self._state.values[name]
-                value = key.reducer(key.decode(old, self._load), value)
+                value = host.call(key.reducer, key.decode(old, self._load), value)
             self._reduced[name] = value
 
     def finish(self) -> Delta:

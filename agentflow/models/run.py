@@ -27,6 +27,11 @@ SPLIT = "split"  # start the branches that follow it
 JOIN = "join"  # merge those branches
 RETURN = "return"  # merge the subgraph that it is
 
+HAS_ONCE_ROWS = 1 << 30
+"""A bit of `Run.version`, for one visit. A worker of format 1 would not see the rows, and would repeat their calls.
+It takes the run for one of a later version instead, and leaves it blocked for a worker that can read it.
+"""
+
 
 class Run(models.Model):
     """One strictly sequential walk through a graph. A branch, a map item and a subgraph are each a child run."""
@@ -161,6 +166,10 @@ class Run(models.Model):
     def history(self) -> list["Checkpoint"]:
         """The checkpoints that lead to the head, oldest first, through fork points."""
         return self.head._history() if self.head else []
+
+    @property
+    def _version(self) -> int:
+        return self.version & ~HAS_ONCE_ROWS
 
     @property
     def _memo(self) -> Memo:

@@ -40,10 +40,13 @@ def _summary(plan: Plan) -> dict[str, Any]:
 class Health(View):
     @Route("health_retrieve", ("view_run",), outputs.Health, statuses=(200, 503))
     def get(self, request: Request) -> Response:
-        """How long the oldest due run has waited. 503 when workers are not taking work."""
+        """How long the oldest due run has waited. 503 when workers are not taking work, or one is stuck."""
         found = health()
         body = {"ok": found.ok, "overdue": round(found.overdue, 3)}
         if found.ok:
             return Response(body)
-        detail = f"A run has waited {found.overdue:,.0f} s for a worker. Check that qcluster is running."
+        if not found.is_overdue:
+            return Response({**body, "code": "worker_stuck", "detail": found.stuck}, 503)
+        cause = found.stuck or "Check that qcluster is running."
+        detail = f"A run has waited {found.overdue:,.0f} s for a worker. {cause}"
         return Response({**body, "code": "work_not_taken", "detail": detail}, 503)

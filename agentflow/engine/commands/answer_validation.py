@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from django.core.exceptions import ValidationError
@@ -11,6 +12,7 @@ from django.forms import BoundField, MultiValueField
 from agentflow.engine.state import edit_rules, visits
 from agentflow.engine.state.visits import Visit
 from agentflow.errors import InvalidAnswer, InvalidState, MissingInput, _suggest
+from agentflow.graph import host
 from agentflow.graph.functions import evaluate, on_callers_values
 from agentflow.graph.review import APPROVE, REJECT, Review
 from agentflow.graph.state import Delta, State, Writer
@@ -18,6 +20,7 @@ from agentflow.graph.terms import Terms
 from agentflow.models.base import load_rows
 
 Errors = dict[str, list[str]]
+_MOST_UNKNOWN_KEYS = 20
 
 
 def vet(visit: Visit, review: Review | None, terms: Terms, decision: str, changes: Any) -> dict[str, Any]:
@@ -32,10 +35,11 @@ def vet(visit: Visit, review: Review | None, terms: Terms, decision: str, change
     for name, value in (changes or {}).items():
         if name in terms.edit:
             given[name] = value
-        else:
+        elif len(errors) < _MOST_UNKNOWN_KEYS:
             errors[str(name)].append(f"This is not one of the keys that may be changed. {_suggest(name, terms.edit)}")
     if review and review.form and (given or decision == APPROVE):
-        given = _through_form(review.form, visit, shown, given, errors, whole=decision == APPROVE)
+        validate = partial(_through_form, review.form, visit, shown, given, errors, whole=decision == APPROVE)
+        given = host.call_as("the review's form", validate)
     own: dict[str, Any] = {}
     for name, value in given.items():
         try:

@@ -34,12 +34,12 @@ def _waiting_under_other_code() -> Iterator[QuerySet[Run]]:
 def _follow_deploy(waiting: QuerySet[Run]) -> None:
     for place in list(waiting.values("graph", "scope", "version", "role", "split", "join", "node").distinct()):
         try:
-            plan = compatibility.plan_for(Run(phase=ENTER, **place))
+            plan = compatibility.plan_for(sample := Run(phase=ENTER, **place))
         except _Misfit as error:
             for found in waiting.filter(**place):
                 _block(found, str(error))
             continue
-        for found in waiting.filter(**place) if place["version"] < plan.version else ():
+        for found in waiting.filter(**place) if sample._version < plan.version else ():
             if reason := compatibility.misfit(found):
                 _block(found, reason)
             else:
@@ -70,8 +70,8 @@ def blocked_but_fitting(runs: QuerySet[Run], misfits: set[tuple[UUID, int]]) -> 
                 yield run
 
 
-def free(found: Run) -> None:
-    with locked(found) as (tree, run):
+def free(found: Run, *, patience: str = "") -> None:
+    with locked(found, patience=patience) as (tree, run):
         if run.token == found.token:
             tree.log(run, "resumed", {"reason": "The code fits again"})
             if pending := questions.open_on(run):

@@ -6,14 +6,17 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 from django.db import Error, connections
 
+from agentflow.engine.db.sessions import Sessions
 from agentflow.models.base import alias
 
 T = TypeVar("T")
-_PERMITS, _SIDE_THREADS = 4, 4
+_PERMITS, _SIDE_THREADS, _WAITERS = 4, 4, 3
 _TRUSTED_FOR, _KEPT_FOR = 1.0, 60.0
 
 
@@ -27,7 +30,15 @@ class Pool:
         self.permits = threading.Semaphore(_PERMITS)
         self.side = ThreadPoolExecutor(_SIDE_THREADS, thread_name_prefix="agentflow-side")
         self._idle: list[tuple[float, Any]] = []
+        self._lines: WeakValueDictionary[object, threading.Semaphore] = WeakValueDictionary()
         self._lock = threading.Lock()
+
+    def line(self, lock: object) -> threading.Semaphore:
+        """Admits the threads that may wait for one lock in the database at once."""
+        with self._lock:
+            if (line := self._lines.get(lock)) is None:
+                line = self._lines[lock] = threading.Semaphore(_WAITERS)
+            return line
 
     def take(self) -> Any:
         while True:
@@ -77,28 +88,60 @@ def close(connection: Any) -> None:
 class Loan:
     """A thread's use of a lent connection. The engine's own work also takes one of a few permits."""
 
-    def __init__(self) -> None:
+    def __init__(self, sessions: Sessions | None = None) -> None:
+        self._sessions = sessions
         self._connection: Any = None
-        self._has_permit = False
+        self._permits: list[bool] = []  # a list, since popping it is safe from any thread
 
     def take(self, *, permit: bool = True) -> None:
         if self._connection is None:
             if permit:
-                self._has_permit = pool.permits.acquire()
+                self._permits.append(pool.permits.acquire())
             connections[alias()] = self._connection = pool.take()
+            if self._sessions:
+                self._sessions.add(self._connection)
+
+    @property
+    def is_taken(self) -> bool:
+        return self._connection is not None
 
     def drop_permit(self) -> None:
-        """For a step that keeps the connection. It never waits for a permit again, since it may hold locks."""
-        if self._has_permit:
-            self._has_permit = False
+        """For work that keeps its connection for long. The keeper calls it too, so that nothing can hog one."""
+        with suppress(IndexError):
+            self._permits.pop()
             pool.permits.release()
 
     def give_back(self) -> None:
         if self._connection is not None:
             used, self._connection = self._connection, None
             del connections[alias()]
+            if self._sessions:
+                self._sessions.remove(used)
+                if self._sessions.has_ended(used):
+                    close(used)
             pool.put(used)
-            self.drop_permit()
+        self.drop_permit()
+
+
+current_loan: ContextVar[Loan | None] = ContextVar("agentflow_loan", default=None)
+
+
+@contextmanager
+def in_line(tree: object) -> Iterator[None]:
+    """Surrounds a worker's wait for a tree's lock. Only a few threads wait in the database, on a connection."""
+    loan = current_loan.get()
+    if loan is None or not loan.is_taken or connections[alias()].in_atomic_block:
+        yield
+        return
+    line = pool.line(tree)
+    if not line.acquire(blocking=False):
+        loan.give_back()
+        line.acquire()
+    try:
+        loan.take()
+        yield
+    finally:
+        line.release()
 
 
 @contextmanager

@@ -1,21 +1,10 @@
 """Tells the database's troubles, and the loss of a run, from a step's own errors."""
 
+import traceback
+
 from django.db import InterfaceError, OperationalError
 
-
-def sqlstate(error: BaseException) -> str:
-    return str(getattr(error.__cause__, "sqlstate", None) or getattr(error.__cause__, "pgcode", None) or "")
-
-
-def is_crash(error: BaseException) -> bool:
-    """Whether the database, and not the step, is at fault: a deadlock, a lost connection or a locked file."""
-    if isinstance(error, InterfaceError) or sqlstate(error).startswith(("40", "08", "57P", "25P03", "53300")):
-        return True
-    if not isinstance(error, OperationalError) or error.__cause__ is None:
-        return False
-    if name := getattr(error.__cause__, "sqlite_errorname", None):
-        return bool(name.startswith(("SQLITE_BUSY", "SQLITE_LOCKED")))
-    return not sqlstate(error)
+_TIMEOUTS = ("55P03", "57014")  # lock_timeout and statement_timeout
 
 
 class Fenced(BaseException):
@@ -27,3 +16,42 @@ class Contended(BaseException):
 
     def __str__(self) -> str:
         return "another transaction held the run, so the step gave way"
+
+
+def sqlstate(error: BaseException) -> str:
+    return str(getattr(error.__cause__, "sqlstate", None) or getattr(error.__cause__, "pgcode", None) or "")
+
+
+def is_contention(error: BaseException) -> bool:
+    """Whether the work only lost to other transactions, and so should back off and try again however often."""
+    if isinstance(error, Contended) or sqlstate(error).startswith("40"):
+        return True
+    if sqlstate(error) in _TIMEOUTS:
+        return _is_from_our_statement(error)
+    name = getattr(error.__cause__, "sqlite_errorname", "") if isinstance(error, OperationalError) else ""
+    return name.startswith(("SQLITE_BUSY", "SQLITE_LOCKED"))
+
+
+def is_lock_wait(error: BaseException) -> bool:
+    """Whether a statement gave up waiting, and could succeed on the same connection."""
+    return sqlstate(error) in _TIMEOUTS or getattr(error.__cause__, "sqlite_errorname", "") == "SQLITE_BUSY"
+
+
+def _is_from_our_statement(error: BaseException) -> bool:
+    """A timeout of the step's own query is the step's error, like any other."""
+    caller = ""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith("django.db."):
+            break
+        caller = caller if module == "contextlib" else module
+    return caller.startswith(("agentflow.engine.", "agentflow.models."))
+
+
+def is_crash(error: BaseException) -> bool:
+    """Whether the connection was lost, or could not be made."""
+    if isinstance(error, InterfaceError) or sqlstate(error).startswith(("08", "57P", "25P03", "53300")):
+        return True
+    if not isinstance(error, OperationalError) or error.__cause__ is None:
+        return False
+    return not sqlstate(error) and not hasattr(error.__cause__, "sqlite_errorname")

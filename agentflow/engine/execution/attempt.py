@@ -2,8 +2,6 @@
 
 import asyncio
 import inspect
-import logging
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,11 +10,8 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any
 
-from asgiref.sync import async_to_sync
-
-from agentflow.conf import setting
+from agentflow import event_loop
 from agentflow.engine import db
-from agentflow.engine.db.connections import borrowed
 from agentflow.engine.db.errors import Fenced
 from agentflow.engine.execution import failure, tracing
 from agentflow.engine.execution.commit import commit, in_step_transaction
@@ -24,42 +19,49 @@ from agentflow.engine.execution.context import Asking, StepContext, current_step
 from agentflow.engine.execution.lease import Lease
 from agentflow.engine.execution.side_writes import Journal
 from agentflow.engine.execution.step_transaction import StepTransaction
-from agentflow.engine.queue import claims
+from agentflow.engine.execution.watch import Call
 from agentflow.engine.state import drafts, reviews, visits
 from agentflow.engine.state.drafts import Draft
-from agentflow.engine.state.visits import Visit
+from agentflow.engine.state.visits import Visit, Way
 from agentflow.engine.tree.transaction import fenced
 from agentflow.engine.waits import budgets, questions
 from agentflow.errors import StepTimeout
+from agentflow.graph import host
 from agentflow.graph.context import Pause, current_pauses
-from agentflow.graph.functions import arguments, evaluate
+from agentflow.graph.functions import arguments, evaluate, parameters
 from agentflow.graph.nodes import Node
-from agentflow.graph.policies import amount, seconds
+from agentflow.graph.policies import amount
+from agentflow.graph.state import Delta, State
+from agentflow.models import Run
 
-logger = logging.getLogger("agentflow")
 _ASYNC_GRACE = 0.5  # an async step cancels itself at its timeout, which is gentler than ending its session
 
 
 def run_step(visit: Visit, node: Node, lease: Lease) -> Visit:
     estimate = Decimal(0) if node.cost is None else amount(evaluate(node.cost, visit.view()), "The step's cost")
-    if estimate or visit.run._options.budgeted:
-        visit = budgets.reserve(visit, estimate)
-        if not visit.run.leased:
+    try:
+        if not lease.begin_step():
             return visit
-    return Attempt(visit, node, lease, estimate).run()
+        if estimate or visit.run._options.budgeted:
+            visit = budgets.reserve(visit, estimate)
+            if not visit.run.leased:
+                return visit
+        return Attempt(visit, node, lease, estimate).run()
+    finally:
+        lease.end_step()
 
 
 class Attempt:
     def __init__(self, visit: Visit, node: Node, lease: Lease, estimate: Decimal) -> None:
         self._visit, self._node, self._lease = visit, node, lease
-        self._timeout = seconds(visit.plan.timeout if node.timeout is None else node.timeout, "timeout")
         self._started = time.monotonic()
-        self.deadline = self._started + self._timeout + (_ASYNC_GRACE if node.is_async else 0)
-        self.journal = Journal(visit.run, live=lease.shared, holds_locks=self._holds_locks, flushed=lease.report)
-        self._ctx = StepContext(visit, node, self.journal, estimate, self._started + self._timeout)
+        self._deadline = self._started + lease.watch.timeout
         self._transaction: StepTransaction | None = None
-        self._ending = threading.Lock()  # taken once: by the step when it returns, or by the keeper at its timeout
-        self._returned = False
+        self._connection = db.connection()
+        self.journal = Journal(visit.run, live=lease.shared, holder=self, flushed=lease.report)
+        self._ctx = StepContext(visit, node, self.journal, estimate, self._deadline)
+        if node.is_async and "ctx" in parameters(node.action):
+            self._ctx._load_user()  # an event loop may not query
 
     def run(self) -> Visit:
         self._lease.attempt = self
@@ -77,6 +79,8 @@ class Attempt:
         self._visit.frame.state.decoded.clear()  # without cloning, the attempt may have changed them in place
         try:
             self._stop()
+            if self._lease.watch.has_expired:
+                raise Fenced
             if isinstance(error, Fenced | KeyboardInterrupt):
                 raise error
             if pause := next((one for one in (*self._ctx._pauses, error) if isinstance(one, Pause)), None):
@@ -85,11 +89,15 @@ class Attempt:
                 self._lease.keep_connection()
             return failure.record(self._visit, self._node, error, self.journal, lost=lost)
         except (Fenced, KeyboardInterrupt):
-            self.journal.take().write_late()
+            if not (self._transaction and self._transaction.committed):
+                self.journal.take().write_late()
             raise
 
-    def _holds_locks(self) -> bool:
+    def holds_locks(self) -> bool:
         return self._transaction is not None and self._transaction.is_used
+
+    def holds_connection(self) -> bool:
+        return self.holds_locks() if self._node.atomic else self._connection.in_atomic_block
 
     def _atomically(self) -> Visit:
         self._lease.keep_connection()
@@ -98,14 +106,27 @@ class Attempt:
         return in_step_transaction(self._visit.run, self._transaction, self._work, finish)
 
     def _work(self) -> Draft:
-        return self._draft(self._call(self._arguments()))
+        with self._timed():
+            made = self._result(self._call(self._arguments()))
+        return self._draft(*made)
 
     def _outside_transaction(self) -> Visit:
-        given = self._arguments()
-        with self._lease.disconnected(), db.connection().execute_wrapper(self._refuse_once_paused):
-            update = self._call(given)
+        given = host.call_as(f"a validator of the inputs of {self._ctx.path!r}", self._arguments)
+        with self._lease.disconnected():
+            self._connection = db.connection()
+            with self._connection.execute_wrapper(self._refuse_once_paused), self._timed():
+                update = self._call(given)
+        made = host.call_as(f"the reducers or the route after {self._ctx.path!r}", self._result, update)
+        return commit(self._visit, self._draft(*made), self.journal)
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        grace = _ASYNC_GRACE if self._node.is_async else 0
+        try:
+            with self._lease.watch.timing(f"the step {self._ctx.path!r}", is_step=True, grace=grace):
+                yield
+        finally:
             self._stop()
-        return commit(self._visit, self._draft(update), self.journal)
 
     def _refuse_once_paused(self, execute: Any, *statement: Any) -> Any:
         """No rollback would undo what a step writes after it has caught its own pause."""
@@ -115,11 +136,10 @@ class Attempt:
 
     def _arguments(self) -> dict[str, Any]:
         given = arguments(self._node.action, self._visit.view(), self._ctx)
-        if self._node.is_async:  # an event loop may not query, so nothing is left to be loaded later
-            if "state" in given:
-                given["state"] = MappingProxyType(dict(given["state"]))
-            if "ctx" in given and not self._lease.shared:
-                _ = self._ctx.user
+        if (
+            self._node.is_async and "state" in given
+        ):  # an event loop may not query, so nothing is left to be loaded later
+            given["state"] = MappingProxyType(dict(given["state"]))
         return given
 
     def _call(self, given: dict[str, Any]) -> Any:
@@ -130,17 +150,17 @@ class Attempt:
             update = call()
         if self._ctx._pauses:
             raise self._ctx._pauses[0]
-        if time.monotonic() > self.deadline:
+        if time.monotonic() > self._deadline + (_ASYNC_GRACE if self._node.is_async else 0):
             raise self._timed_out()
         return update
 
     def _call_function(self, given: dict[str, Any]) -> Any:
         result = self._node.action(**given)
-        return async_to_sync(self._await)(result) if inspect.isawaitable(result) else result
+        return event_loop.run(self._await, result) if inspect.isawaitable(result) else result
 
     async def _await(self, result: Any) -> Any:
         try:
-            async with asyncio.timeout(self._started + self._timeout - time.monotonic()) as limit:
+            async with asyncio.timeout(self._deadline - time.monotonic()) as limit:
                 return await result
         except TimeoutError:
             if limit.expired():
@@ -156,21 +176,19 @@ class Attempt:
             current_pauses.reset(pauses)
             current_step.reset(step)
 
-    def _draft(self, update: Any) -> Draft:
-        visit, name = self._visit, self._node.name
-        writer = visit.writer().update(update)
+    def _result(self, update: Any) -> tuple[Delta, State, Way]:
+        writer = self._visit.writer().update(update)
         delta = writer.finish()
-        state = visits.changed(visit, delta, writer.transients)
-        way = visits.out_of(visit.plan, name, state)
-        self._stop()
-        took = time.monotonic() - self._started
-        return drafts.draft(visit, "step", name, delta, state, way, seconds=took, cost=self._ctx._cost or None)
+        state = visits.changed(self._visit, delta, writer.transients)
+        return delta, state, visits.out_of(self._visit.plan, self._node.name, state)
+
+    def _draft(self, delta: Delta, state: State, way: Way) -> Draft:
+        took, cost = time.monotonic() - self._started, self._ctx._cost or None
+        return drafts.draft(self._visit, "step", self._node.name, delta, state, way, seconds=took, cost=cost)
 
     def _stop(self) -> None:
-        """Ends the step's part. If the keeper has ended it first, this thread may do nothing more."""
-        if not self._returned and not self._ending.acquire(blocking=False):
-            raise Fenced
-        self._returned = self._ctx._ended = True
+        """Ends the step's part."""
+        self._ctx._ended = True
         self.journal.hold()
 
     def _pause(self, pause: Pause) -> Visit:
@@ -188,27 +206,17 @@ class Attempt:
         return visit.on(run)
 
     def _timed_out(self) -> StepTimeout:
-        return StepTimeout(f"The step {self._ctx.path!r} ran past its timeout of {self._timeout:g} seconds.")
+        timeout = self._lease.watch.timeout
+        return StepTimeout(f"The step {self._ctx.path!r} ran past its timeout of {timeout:g} seconds.")
 
-    def flush_soon(self) -> None:
-        self.journal.flush_soon()
-
-    def time_out(self) -> None:
-        """Called by the keeper. The step's thread cannot be stopped, so it is fenced out and left behind."""
-        if self._ending.acquire(blocking=False):
-            self._ctx._ended = True
-            threading.Thread(target=self._record_timeout, name="agentflow-timeout", daemon=True).start()
-        elif time.monotonic() > self.deadline + max(self._timeout, setting("LEASE")):
-            self._lease.abandon()  # on_error or a commit hook hangs, so the lease runs out as it does in a crash
-
-    def _record_timeout(self) -> None:
+    def time_out(self, call: Call) -> Run:
+        """Called on another thread, once the attempt's own has been cut off."""
+        self._ctx._ended, journal = True, self.journal.take()
         try:
-            if self._transaction:
-                self._transaction.abort()
-            with borrowed():
-                moved = failure.record(self._visit, self._node, self._timed_out(), self.journal.take())
-                claims.hand_back(moved.run)
-        except (Exception, Fenced) as error:
-            logger.warning("Could not record the timeout of run %s (%s).", self._ctx.run_id, type(error).__name__)
-        finally:
-            self._lease.abandon()
+            if call.is_step:
+                return failure.record(self._visit, self._node, call.timed_out(), journal).run
+            return failure.stop(self._visit.run, call.timed_out(), journal)
+        except Fenced:
+            if call.is_step:
+                journal.write_late()
+            raise

@@ -1,6 +1,5 @@
 """The fenced commit: a checkpoint is written only if its worker still owns the run."""
 
-import logging
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -10,34 +9,39 @@ from typing import Any, TypeVar
 from django.db import transaction
 
 from agentflow.engine import db
+from agentflow.engine.db.connections import in_line
 from agentflow.engine.db.errors import Fenced
+from agentflow.engine.execution import gathering
 from agentflow.engine.execution.side_writes import Journal
 from agentflow.engine.execution.step_transaction import StepTransaction
 from agentflow.engine.queue import broker
 from agentflow.engine.state.drafts import Draft
 from agentflow.engine.state.visits import Visit
 from agentflow.engine.tree import checkpoints, status
-from agentflow.engine.tree.transaction import fenced
+from agentflow.engine.tree.transaction import fenced, patiently
 from agentflow.graph.codec import dumps
 from agentflow.models import Checkpoint, Run
 
 T = TypeVar("T")
-logger = logging.getLogger("agentflow")
 _FENCE = "id = %s AND token = %s AND head_id = %s"
 
 
 def commit(visit: Visit, checkpoint: Draft, journal: Journal | None = None) -> Visit:
     """Joins the step's transaction if there is one. The run stays claimed for its next step, unless it completes."""
-    run, current = visit.run, db.connection()
-    if not (journal and journal.unwritten) and checkpoint.is_event:
-        if current.vendor == "postgresql" and not (checkpoint.completes and (run.parent_id is None or run.width)):
-            return _in_one_statement(visit, checkpoint, current)
+    run = visit.run
+    grown = gathering.growth(visit, checkpoint)
+    if checkpoint.is_event and not grown and not (journal and journal.unwritten):
+        if db.is_postgres() and not (checkpoint.completes and (run.parent_id is None or run.width)):
+            with in_line(run.root_id) if run.parent_id else nullcontext():
+                return patiently(lambda: _in_one_statement(visit, checkpoint, db.connection()))
         if run.parent_id is None and not checkpoint.completes:
-            return _in_two_statements(visit, checkpoint, current)
+            return _in_two_statements(visit, checkpoint, db.connection())
     with fenced(run) as (tree, locked):
         if journal:
             journal.write(tree, locked)
         visit = checkpoints.write(tree, visit.on(locked), checkpoint)
+        if grown:
+            gathering.count(tree, locked, grown)
         if checkpoint.completes:
             status.complete(tree, locked)
     return visit
@@ -46,17 +50,12 @@ def commit(visit: Visit, checkpoint: Draft, journal: Journal | None = None) -> V
 def in_step_transaction(run: Run, step: StepTransaction, work: Callable[[], T], finish: Callable[[T], Visit]) -> Visit:
     """Calls the graph's code, then a fenced `finish`, so that both commit or neither does."""
     moved, has_hooks = None, False
-    try:
-        with step.open():
-            result = work()
-            has_hooks = step.has_hooks
-            if step.is_used:
-                step.lock(run)
-                moved = finish(result)
-    except Exception as error:
-        if not step.committed:
-            raise
-        logger.error("An on_commit hook raised %s after its step had committed.", type(error).__name__)
+    with step.open():
+        result = work()
+        has_hooks = step.has_hooks
+        if step.is_used:
+            step.lock(run)
+            moved = finish(result)
     if moved and has_hooks:  # one may have paused or cancelled the run, or taken long enough for someone else to
         pausing = Run.objects.filter(pk=run.pk, token=moved.run.token).values_list("pausing", flat=True).first()
         moved.run.leased, moved.run.pausing = moved.run.leased and pausing is not None, bool(pausing)
@@ -116,8 +115,8 @@ def _in_two_statements(visit: Visit, checkpoint: Draft, current: Any) -> Visit:
 
 
 def _changed_fields(run: Run, checkpoint: Draft) -> dict[str, Any]:
-    # The memo always: the attempt may have added to it on another connection.
-    return {name: value for name, value in checkpoint.fields.items() if getattr(run, name) != value or name == "memo"}
+    always = ("memo", "version")  # the attempt may have changed them on another connection
+    return {name: value for name, value in checkpoint.fields.items() if name in always or getattr(run, name) != value}
 
 
 def _moved(visit: Visit, checkpoint: Draft, fields: dict[str, Any]) -> Visit:

@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from decimal import Decimal
 from typing import Any, TypeVar
 
+from asgiref.sync import sync_to_async
 from django.contrib.auth import get_user_model
 from django.utils import timezone
 from pydantic import BaseModel, TypeAdapter
@@ -17,6 +18,7 @@ from pydantic_core import PydanticSerializationError, to_json
 
 from agentflow.conf import setting
 from agentflow.engine.db.connections import aside
+from agentflow.engine.execution import once
 from agentflow.engine.execution.side_writes import Journal
 from agentflow.engine.state.visits import Visit
 from agentflow.errors import AgentflowError, Conflict, InvalidGraph, InvalidState
@@ -33,6 +35,7 @@ T = TypeVar("T")
 _ANSWER = TypeAdapter(Answer)
 _JSON = Key("result", Any)
 _POLL = 0.05
+_EVENT_OVERHEAD = 256  # about what an empty event takes
 
 current_step: ContextVar[Run | None] = ContextVar("agentflow_step", default=None)
 
@@ -60,7 +63,8 @@ class StepContext:
         self._shared = journal.live  # whether other connections can see the run
         self._atomic = node.atomic
         self._memo = run._memo
-        self._once = dict(self._memo.once)
+        self._once = once.results(run)
+        self._emitted = 0
         self._reserved = estimate
         self._cost = Decimal(self._memo.cost)
         self._pauses: list[Pause] = []
@@ -75,9 +79,12 @@ class StepContext:
     @property
     def user(self) -> Any:
         if not self._user:
-            pk = self._visit.run.started_by_id
-            self._user = [None if pk is None else self._read(lambda: load_rows(get_user_model(), [pk]).get(pk))]
+            self._read(self._load_user)
         return self._user[0]
+
+    def _load_user(self) -> None:
+        pk = self._visit.run.started_by_id
+        self._user = [None if pk is None else load_rows(get_user_model(), [pk]).get(pk)]
 
     @property
     def idempotency_key(self) -> str:
@@ -97,12 +104,19 @@ class StepContext:
         self._check_usable()
         is_object = isinstance(value, BaseModel) or dataclasses.is_dataclass(value)
         try:
-            payload = to_json(value, inf_nan_mode="constants", bytes_mode="base64").decode()
+            payload = to_json(value, inf_nan_mode="constants", bytes_mode="base64")
             loads(payload)
         except (PydanticSerializationError, ValueError) as error:
             raise InvalidState(f"ctx.emit takes a string, dict, dataclass or pydantic model: {error}") from None
-        _check_size(payload, "The value given to ctx.emit")
-        self._journal.add("emit", type(value).__name__ if is_object else "", payload, wait=wait)
+        self._emitted += _EVENT_OVERHEAD + _checked_size(payload, "The value given to ctx.emit")
+        if self._emitted > (limit := max(setting("MAX_EMITTED_BYTES"), setting("MAX_STATE_BYTES") + _EVENT_OVERHEAD)):
+            raise InvalidState(
+                f"This attempt of {self.path!r} has emitted more than MAX_EMITTED_BYTES ({limit:,}). "
+                "Emit less, or spread the work over several steps."
+            )
+        self._journal.add("emit", type(value).__name__ if is_object else "", payload.decode())
+        if wait:
+            self._journal.wait()
 
     def once(self, name: str, fn: Callable[[], Any]) -> Any:
         self._check_usable()
@@ -113,15 +127,21 @@ class StepContext:
             value = loads(dumps(stored[name]["value"]))
             return _ready(value) if stored[name].get("awaited") else value
         result = fn()
-        return self._keep_later(name, result) if inspect.isawaitable(result) else self._keep(name, result)
+        if inspect.isawaitable(result):
+            return self._keep_later(name, result)
+        value = self._keep(name, result)
+        self._journal.wait()
+        return value
 
     async def _keep_later(self, name: str, result: Awaitable[Any]) -> Any:
-        return self._keep(name, await result, awaited=True)
+        value = self._keep(name, await result, awaited=True)
+        await sync_to_async(self._journal.wait)()  # other steps share the loop
+        return value
 
     def _keep(self, name: str, result: Any, **notes: bool) -> Any:
         plain = _once_result(name, result)
         self._once[name] = entry = {"value": plain, **notes}
-        self._journal.add("once", name, entry, wait=True)
+        self._journal.add("once", name, entry)
         return loads(dumps(plain))
 
     def ask(self, key: str, review: Review) -> Answer:
@@ -147,7 +167,8 @@ class StepContext:
         self._check_open()
         more = policies.amount(amount, "ctx.spend's amount") - self._reserved
         self._reserved, self._cost = Decimal(0), self._cost + more
-        self._journal.add("spend", None, more, wait=True)
+        self._journal.add("spend", None, more)
+        self._journal.wait()
 
     def _check_open(self) -> None:
         if self._ended:
@@ -171,7 +192,7 @@ def _once_result(name: str, result: Any) -> Any:
             f"ctx.once({name!r}) was called, but gave a {type(result).__name__} that is not plain JSON, so it was not "
             "stored. Return only strings, numbers, booleans, None, lists and dicts."
         ) from None
-    _check_size(dumps(plain), f"The result of ctx.once({name!r})")
+    _checked_size(dumps(plain).encode(), f"The result of ctx.once({name!r})")
     return plain
 
 
@@ -183,6 +204,7 @@ async def _ready(value: Any) -> Any:
     return value
 
 
-def _check_size(text: str, what: str) -> None:
+def _checked_size(text: bytes, what: str) -> int:
     if len(text) > (limit := setting("MAX_STATE_BYTES")):
         raise InvalidState(f"{what} is past MAX_STATE_BYTES ({limit:,}).")
+    return len(text)

@@ -1,17 +1,28 @@
 """Moves one claimed run, visit by visit, until it stops or its turn is over."""
 
+import decimal
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import copy_context
 from datetime import UTC, datetime
+from functools import partial
+from typing import Any, TypeVar
+
+from django.utils import timezone, translation
 
 from agentflow.conf import setting
 from agentflow.engine.commands import answering
 from agentflow.engine.commands.starting import begin
+from agentflow.engine.db import sessions
+from agentflow.engine.db.connections import current_loan
 from agentflow.engine.db.errors import Fenced
 from agentflow.engine.execution import failure, splitting
 from agentflow.engine.execution.attempt import run_step
 from agentflow.engine.execution.commit import commit
 from agentflow.engine.execution.joining import merge
 from agentflow.engine.execution.lease import Lease
+from agentflow.engine.execution.watch import DEFAULT_TIMEOUT, Call
 from agentflow.engine.queue import broker, claims
 from agentflow.engine.state import compatibility, drafts, loading, reviews, visits
 from agentflow.engine.state.visits import Visit
@@ -19,45 +30,93 @@ from agentflow.engine.tree import checkpoints, status
 from agentflow.engine.tree.transaction import fenced
 from agentflow.engine.waits import parking, questions, upgrade
 from agentflow.errors import MissingInput, StepLimitExceeded
+from agentflow.graph import host
 from agentflow.graph.functions import evaluate, parameters
 from agentflow.graph.nodes import Node
+from agentflow.graph.plan import Plan
 from agentflow.graph.policies import seconds
+from agentflow.graph.registry import find_plan
 from agentflow.graph.review import keys_read
 from agentflow.graph.state import Delta
 from agentflow.models import Run
 from agentflow.models.run import BEGIN, ENTER, JOIN, LEAVE, RETURN, SPLIT
 
+T = TypeVar("T")
+
 
 def drive(lease: Lease) -> None:
     """If even a failure cannot be recorded, the error escapes, and the run is recovered when its lease ends."""
     run = lease.run
-    try:
+    with _recording_failure(lease):
+        if run.status == "waiting":
+            _apart(lease, run, _ring, run)
+            return
+        if run.crashes and lease.shared:
+            sessions.end_lapsed()  # its last owner may be frozen, and hold rows that it needs
+        if run.crashes >= setting("MAX_CRASHES"):
+            _apart(lease, run, _give_up, run)
+            return
+        visit = _apart(lease, run, _current, run)
+        while True:
+            visit = _apart(lease, visit.run, _move, visit, lease, plan=visit.plan)
+            run = lease.watch.run = visit.run
+            if not run.leased or not lease.serves(run.queue) or lease.turn_is_over():
+                break
+        if run.status != "completed":
+            loading.cache.put(visit.frame)
+        claims.hand_back(run)
+
+
+def time_out(call: Call, lease: Lease) -> None:
+    """Takes up a claim whose thread was left behind in the host's code."""
+
+    def record() -> Run:
+        return lease.attempt.time_out(call) if lease.attempt else failure.stop(lease.run, call.timed_out())
+
+    with _recording_failure(lease):
         try:
-            if run.status == "waiting":
-                _ring(run)
-                return
-            if run.crashes >= setting("MAX_CRASHES"):
-                _give_up(run)
-                return
-            visit = _current(run)
-            while True:
-                run = visit.run
-                visit = _move(visit, lease)
-                run = visit.run
-                if not run.leased or not lease.serves(run.queue) or lease.turn_is_over():
-                    break
-            if run.status != "completed":
-                loading.cache.put(visit.frame)
+            run = _apart(lease, lease.run, record)
+        except Fenced:  # or it had committed, and only a hook hangs
+            run = lease.run
+        if not lease.watch.has_expired:
             claims.hand_back(run)
+
+
+@contextmanager
+def _recording_failure(lease: Lease) -> Iterator[None]:
+    with suppress(Fenced):
+        try:
+            yield
         except KeyboardInterrupt:
-            claims.hand_back(run)
+            claims.hand_back(lease.watch.run)
             raise
         except Fenced:
-            return
+            raise
         except BaseException as error:
-            failure.stop(run, error, lost=lease.reconnect())
-    except Fenced:
-        return
+            run, lost = lease.watch.run, lease.reconnect()
+            _apart(lease, run, partial(failure.stop, run, error, lost=lost))
+
+
+def _apart(lease: Lease, run: Run, move: Callable[..., T], *args: Any, plan: Plan | None = None) -> T:
+    """Makes one move under the node's timeout, from the default language and time zone, and leaves no trace on them."""
+
+    def from_the_defaults() -> T:
+        translation.deactivate()
+        timezone.deactivate()
+        decimal.setcontext(decimal.getcontext().copy())
+        host.timer.set(lease.watch.timing)
+        current_loan.set(lease.loan)
+        return move(*args)
+
+    lease.watch.begin_move(run, _timeout(run, plan or find_plan(run.graph, run.scope)))
+    return copy_context().run(from_the_defaults)
+
+
+def _timeout(run: Run, plan: Plan | None) -> float:
+    if plan is None:
+        return DEFAULT_TIMEOUT
+    node = plan.nodes.get(run.node)
+    return seconds(plan.timeout if node is None or node.timeout is None else node.timeout, "timeout")
 
 
 def _current(run: Run) -> Visit:
@@ -93,9 +152,10 @@ def _move(visit: Visit, lease: Lease) -> Visit:
     if run.phase == BEGIN:
         with fenced(run) as (tree, locked):
             return begin(tree, visit.on(locked))
-    if reason := _pause_reason(visit):
+    if _pause_reason(visit):
         with fenced(run) as (tree, locked):
-            questions.pause(tree, locked, reason)
+            if reason := _pause_reason(visit.on(locked)):  # it may have been resumed since it was claimed
+                questions.pause(tree, locked, reason)
         return visit.on(locked)
     if run.phase in (LEAVE, SPLIT):
         return _leave(visit)

@@ -10,7 +10,7 @@ from typing import Any
 
 from agentflow.conf import setting
 from agentflow.engine import db
-from agentflow.engine.db.errors import Contended, Fenced, is_crash
+from agentflow.engine.db.errors import Fenced, is_contention, is_crash
 from agentflow.engine.execution.commit import commit, in_step_transaction
 from agentflow.engine.execution.context import current_step
 from agentflow.engine.execution.side_writes import Journal
@@ -21,13 +21,14 @@ from agentflow.engine.tree import checkpoints, status
 from agentflow.engine.tree.transaction import Tree, fenced
 from agentflow.engine.waits import budgets, questions
 from agentflow.errors import InvalidGraph, _Misfit
+from agentflow.graph import host
 from agentflow.graph.nodes import Node
 from agentflow.graph.policies import Failure, Recover
 from agentflow.models import Run
 
 logger = logging.getLogger("agentflow")
 MAX_RECOVERIES = 10
-_LONGEST_RETRY_AFTER = 86400
+_LONGEST_RETRY_AFTER, _LONGEST_CONTENTION_DELAY = 86400, 30
 
 
 def record(visit: Visit, node: Node, error: BaseException, journal: Journal, *, lost: bool = False) -> Visit:
@@ -38,7 +39,7 @@ def record(visit: Visit, node: Node, error: BaseException, journal: Journal, *, 
     failures = run._memo.failures + 1
     retry, on_error = node.retry or plan.retry, node.on_error or plan.on_error
     try:
-        if retry and retry._allows(error, failures):
+        if retry and host.call_as("Retry's classify", retry._allows, error, failures):
             delay = max(retry._backoff(failures, random.random()), _retry_after(error))
             with fenced(run) as (tree, locked):
                 journal.write(tree, locked)
@@ -55,7 +56,7 @@ def record(visit: Visit, node: Node, error: BaseException, journal: Journal, *, 
 
 
 def _is_the_engines(error: BaseException) -> bool:
-    return isinstance(error, _Misfit | Contended) or is_crash(error)
+    return isinstance(error, _Misfit) or is_contention(error) or is_crash(error)
 
 
 def stop(claimed: Run, error: BaseException, journal: Journal | None = None, *, lost: bool = False) -> Run:
@@ -65,10 +66,10 @@ def stop(claimed: Run, error: BaseException, journal: Journal | None = None, *, 
             journal.write(tree, run)
         if isinstance(error, _Misfit):
             status.block(tree, run, str(error))
-        elif isinstance(error, Contended):
-            _try_again(tree, run, error, 0)
-        elif (lost or is_crash(error)) and not run.leased:
+        elif (lost or is_crash(error) or is_contention(error)) and not run.leased:
             tree.set(run, due=time.time())  # only its timer was being rung
+        elif is_contention(error) and not lost:
+            _try_again(tree, run, error, _contention_delay(run.attempt))
         elif (lost or is_crash(error)) and run.crashes + 1 < setting("MAX_CRASHES"):
             tree.set(run, crashes=run.crashes + 1)
             _try_again(tree, run, error, 0)
@@ -80,6 +81,11 @@ def stop(claimed: Run, error: BaseException, journal: Journal | None = None, *, 
             status.fail(tree, run, describe(error), _traceback(error))
             tree.set(run, attempt=run.attempt + 1)
     return run
+
+
+def _contention_delay(attempts: int) -> float:
+    """Nothing at first, since the winner is usually done. Then long and random enough to part any number of rivals."""
+    return 0 if attempts < 2 else random.uniform(0, min(0.1 * 2 ** min(attempts, 10), _LONGEST_CONTENTION_DELAY))
 
 
 def _try_again(tree: Tree, run: Run, error: BaseException, delay: float, *, left: int | None = None) -> None:
@@ -96,7 +102,7 @@ def _recover(visit: Visit, node: Node, on_error: Any, error: BaseException, jour
     def decide() -> Recover | None:
         token = current_step.set(visit.run)
         try:
-            outcome = on_error(Failure(error, node.name, visit.run.attempt + 1, visit.view()))
+            outcome = host.call(on_error, Failure(error, node.name, visit.run.attempt + 1, visit.view()))
         finally:
             current_step.reset(token)
         if outcome is not None and not isinstance(outcome, Recover):

@@ -7,28 +7,31 @@ from typing import Protocol
 
 from agentflow.conf import setting
 from agentflow.engine import db
-from agentflow.engine.db.connections import close
+from agentflow.engine.db.connections import Loan, close
+from agentflow.engine.execution.side_writes import Journal
+from agentflow.engine.execution.watch import Call, Watch
 from agentflow.models import Run
 
 
-class Watched(Protocol):
-    """What the keeper needs of the attempt in flight."""
+class InFlight(Protocol):
+    """What the keeper needs of an attempt."""
 
-    deadline: float
+    journal: Journal
 
-    def flush_soon(self) -> None: ...
-
-    def time_out(self) -> None: ...
+    def time_out(self, call: Call) -> Run: ...
 
 
 class Lease:
-    """A claim that is worked on the caller's own connection, as `advance` does it."""
+    """A claim that is worked on the caller's own connection, as `advance` does it. A worker's overrides the rest."""
+
+    loan: Loan | None = None
 
     def __init__(self, run: Run, *, shared: bool, ended: Callable[["Lease"], object] = bool) -> None:
         self.run, self._ended = run, ended
         self.shared = shared
         """Whether other connections can see the run. Under a test's transaction they cannot."""
-        self.attempt: Watched | None = None
+        self.watch = Watch(run)
+        self.attempt: InFlight | None = None
         self.renew_at = time.monotonic() + setting("LEASE") / 3
         self.was_renewed = False
 
@@ -40,6 +43,13 @@ class Lease:
 
     def report(self) -> None:
         """Called when there may be new events."""
+
+    def begin_step(self) -> bool:
+        """Waits for room for one more step. If it returns False, none may start."""
+        return True
+
+    def end_step(self) -> None:
+        """Gives that room back."""
 
     def keep_connection(self) -> None:
         """Called before an atomic step."""
@@ -55,13 +65,13 @@ class Lease:
         if current.in_atomic_block:
             return False
         lost = current.errors_occurred and (current.connection is None or not current.is_usable())
-        if lost or (current.errors_occurred and current.vendor == "sqlite" and self.shared):
-            close(current)  # on SQLite, a half-read cursor would pin the old snapshot
+        if lost:
+            close(current)
         current.errors_occurred = False
         return lost
 
-    def enforce_timeout(self, now: float) -> None:
-        """Here a timeout is noticed only when the step returns."""
+    def supervise(self, now: float) -> None:
+        """Called by the keeper. Here a timeout is noticed only when the step returns."""
 
     def abandon(self) -> None:
         self._ended(self)

@@ -1,72 +1,103 @@
 """What an attempt records that must outlive its rollback: events, `once` results and spend."""
 
 import threading
+import time
 from collections.abc import Callable
+from concurrent import futures
+from concurrent.futures import Future
+from contextlib import ExitStack
 from decimal import Decimal
-from typing import Any
+from typing import Any, Protocol
 
 from django.db import OperationalError
 
-from agentflow.engine.db.connections import aside
-from agentflow.engine.db.errors import Contended, sqlstate
-from agentflow.engine.tree import checkpoints
+from agentflow.engine.db.connections import aside, pool
+from agentflow.engine.db.errors import Contended, is_lock_wait
+from agentflow.engine.execution import once
 from agentflow.engine.tree.transaction import Tree, locked, owns
 from agentflow.engine.waits import budgets
 from agentflow.models import Run
 
-_PATIENCE, _LOCK_NOT_AVAILABLE = "500ms", "55P03"
 Entry = tuple[str, Any, Any]
+_PATIENCE = "100ms"
+_GIVE_WAY_AFTER, _STARVED_AFTER = 0.5, 1.0
+
+
+class Holder(Protocol):
+    """The attempt that waits for its side writes."""
+
+    def holds_locks(self) -> bool: ...
+
+    def holds_connection(self) -> bool: ...
 
 
 class Journal:
     """Entries go to the database on another connection while it is `live`, and otherwise when the step ends."""
 
     def __init__(
-        self, run: Run, *, live: bool, holds_locks: Callable[[], bool] = bool, flushed: Callable[[], object] = bool
+        self, run: Run, *, live: bool, holder: Holder | None = None, flushed: Callable[[], object] = bool
     ) -> None:
-        self._run, self._holds_locks, self._flushed = run, holds_locks, flushed
+        self._run, self._holder, self._flushed = run, holder, flushed
         self.live = live
         self.unwritten: list[Entry] = []
-        self._flushing = threading.Lock()
-        self._scheduled = False
+        self._writing = threading.Lock()
+        self._flush: Future[bool] | None = None
+        self._starved: Future[bool] | None = None
 
-    def add(self, kind: str, name: Any, value: Any, *, wait: bool) -> None:
+    def add(self, kind: str, name: Any, value: Any) -> None:
         self.unwritten.append((kind, name, value))
-        while wait and self.live and not aside(self._flush).result():
-            if self._holds_locks():
-                raise Contended
+
+    def wait(self) -> None:
+        """Returns once all that was added is stored, or can only be stored when the step ends."""
+        give_way_at = time.monotonic() + _GIVE_WAY_AFTER
+        while self.live and self.unwritten and self._holder and not (self._starved and not self._starved.done()):
+            flush = aside(self._write_aside)
+            while not futures.wait([flush], _STARVED_AFTER).done:
+                if self._holder.holds_connection():  # a pooler may have no other until this step gives that one back
+                    self._starved = flush
+                    return
+            if flush.result():
+                return
+            if time.monotonic() > give_way_at and self._holder.holds_locks():
+                raise Contended  # the tree's holder may be waiting for the step, unseen by any deadlock check
+            time.sleep(0.01)
 
     def flush_soon(self) -> None:
-        if self.live and self.unwritten and not self._scheduled:
-            self._scheduled = True
-            aside(self._flush)
+        if self.live and self.unwritten and (self._flush is None or self._flush.done()):
+            self._flush = aside(self._write_aside)
 
     def hold(self) -> None:
         """Keeps all that follows for the end of the step. Returns when no other connection is still writing."""
-        with self._flushing:
+        with self._writing:
             self.live = False
 
-    def _flush(self) -> bool:
-        """Gives up if the tree stays locked: its holder may be waiting for the step, unseen by any deadlock check."""
-        with self._flushing:
-            self._scheduled = False
-            if self.live and self.unwritten:
-                try:
-                    with locked(self._run, patience=_PATIENCE) as (tree, run):
-                        count = self.write(tree, run)
-                except OperationalError as error:
-                    if sqlstate(error) != _LOCK_NOT_AVAILABLE:
-                        raise
-                    return False
+    def _write_aside(self) -> bool:
+        """Gives up soon if the tree is locked, since every run shares these few threads."""
+        if not (self.live and self.unwritten):
+            return True
+        line = pool.line(("aside", self._run.root_id))
+        if not line.acquire(blocking=False):
+            return False
+        try:
+            with ExitStack() as until_committed:
+                with locked(self._run, patience=_PATIENCE) as (tree, run):
+                    until_committed.enter_context(self._writing)  # only now, so that `hold` never waits on a lock
+                    count = self.write(tree, run) if self.live else 0
                 del self.unwritten[:count]
-                self._flushed()
+        except OperationalError as error:
+            if not is_lock_wait(error):
+                raise
+            return False
+        finally:
+            line.release()
+        self._flushed()
         return True
 
     def take(self) -> "Journal":
         """Moves the unwritten entries to a new journal, for another thread to write."""
-        self.hold()
         taken = Journal(self._run, live=False)
-        taken.unwritten, self.unwritten = self.unwritten, []
+        with self._writing:
+            self.live, taken.unwritten, self.unwritten = False, self.unwritten, []
         return taken
 
     def write_late(self) -> None:
@@ -83,7 +114,7 @@ class Journal:
             if kind == "spend":
                 budgets.charge(tree, run, Decimal(value), claimed.visit)
             elif kind == "once" and run.visit == claimed.visit:
-                checkpoints.remember(tree, run, once={name: value, **run._memo.once})
+                once.store(tree, run, name, value)
             elif kind == "emit" and owns(claimed, run):  # so that nothing follows a run's final event
                 tree.log_json(run, "custom", value, node=claimed.node, attempt=claimed.attempt + 1, type=name)
         return len(entries)

@@ -1,21 +1,22 @@
 """The transaction around a step."""
 
-import os
+import logging
 import random
-import socket
-import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from django.db import transaction
 
 from agentflow.engine import db
-from agentflow.engine.db.connections import close
-from agentflow.engine.db.errors import Contended, Fenced
+from agentflow.engine.db import sessions
+from agentflow.engine.db.errors import Contended
+from agentflow.graph import host
 from agentflow.models import Run
 
+logger = logging.getLogger("agentflow")
 _FOR_UPDATE = "/* for update */"
 _LOCKING_FEATURES = [
     f"has_select_for_{feature}"
@@ -32,7 +33,7 @@ _PATIENCE = 0.25
 
 
 class StepTransaction:
-    """Sends nothing to the database until the step does, and can be ended from another thread.
+    """Sends nothing to the database until the step does.
 
     On SQLite the write lock is taken at the step's first write. Otherwise one slow call would freeze the whole site.
     """
@@ -42,10 +43,7 @@ class StepTransaction:
         self._before_write = before_write
         self._nested = self._connection.in_atomic_block
         self._is_sqlite = self._connection.vendor == "sqlite"
-        self._begun = self._aborted = self._closed = False
-        self._session = threading.Lock()  # so that a late abort cannot reach the connection's next borrower
-        self._statement = threading.RLock()
-        self.committed = False
+        self._begun = self.committed = False
 
     @contextmanager
     def open(self) -> Iterator[None]:
@@ -57,14 +55,10 @@ class StepTransaction:
         try:
             with transaction.atomic(using=current.alias):
                 yield
-                if self.has_hooks:  # first, because a later hook may raise
-                    current.run_on_commit.insert(0, (set(), self._note_commit, False))
-            self._note_commit()
+                if self.has_hooks:
+                    hooks = [(ids, partial(_call_hook, hook), False) for ids, hook, _ in current.run_on_commit]
+                    current.run_on_commit = [(set(), self._note_commit, False), *hooks]
         finally:
-            with self._session:
-                self._closed = True
-            if self._aborted:
-                close(current)
             if lazy:
                 current.execute_wrappers.remove(self._intercept)
                 del current.ops.for_update_sql
@@ -85,18 +79,15 @@ class StepTransaction:
     def _intercept(self, execute: Any, sql: str, params: Any, many: bool, context: Any) -> Any:
         if self.committed:
             return execute(sql, params, many, context)
-        with self._statement:
-            if self._aborted:
-                raise Fenced
-            if not self._begun:
-                verb = sql.lstrip()[:6].upper()
-                if verb.startswith("BEGIN"):
-                    return None
-                if verb != "SELECT" or _FOR_UPDATE in sql:
-                    self._before_write()
-                    execute("BEGIN IMMEDIATE", None, False, context)
-                    self._begun = True
-            return execute(sql, params, many, context)
+        if not self._begun:
+            verb = sql.lstrip()[:6].upper()
+            if verb.startswith("BEGIN"):
+                return None
+            if verb != "SELECT" or _FOR_UPDATE in sql:
+                self._before_write()
+                execute("BEGIN IMMEDIATE", None, False, context)
+                self._begun = True
+        return execute(sql, params, many, context)
 
     @property
     def is_used(self) -> bool:
@@ -126,20 +117,13 @@ class StepTransaction:
             time.sleep(pause)
             pause = min(pause * 1.5, 0.02)
 
-    def abort(self) -> None:
-        """Ends the session from another thread, so that a step which will not return loses its locks."""
-        with self._session, suppress(Exception):  # the connection may be gone already, which is all that is wanted
-            if self._closed:
-                return
-            self._aborted = True
-            raw = self._connection.connection
-            if self._is_sqlite:
-                raw.interrupt()
-                with self._statement:
-                    raw.rollback()
-                return
-            with socket.socket(fileno=os.dup(raw.fileno())) as channel:
-                try:
-                    raw.cancel()
-                finally:
-                    channel.shutdown(socket.SHUT_RDWR)
+
+def _call_hook(hook: Callable[[], object]) -> None:
+    """Django skips every hook after one that raises, and the later ones wake workers and send signals."""
+    try:
+        with sessions.unnamed():
+            host.call_as("an on_commit hook or a signal's receiver", hook)
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
+        logger.error("An on_commit hook raised %s after its step had committed.", type(error).__name__)

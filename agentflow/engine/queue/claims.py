@@ -43,7 +43,11 @@ def claim(limit: int, *, queue: str = "", root: UUID | None = None) -> list[Run]
 
 
 def next_due(queue: str) -> float | None:
-    found = db.query("SELECT due FROM agentflow_run WHERE queue = %s AND due IS NOT NULL ORDER BY due LIMIT 1", [queue])
+    """When there is next something to claim. An overdue run that someone has locked must not hide the others."""
+    sql = "SELECT due FROM agentflow_run WHERE queue = %s AND due IS NOT NULL ORDER BY due LIMIT 1"
+    found = db.query(sql, [queue])
+    if found and found[0][0] <= time.time() and db.is_postgres():
+        found = db.query(f"{sql} FOR NO KEY UPDATE SKIP LOCKED", [queue])
     return found[0][0] if found else None
 
 
@@ -56,14 +60,14 @@ def earliest_due() -> dict[str, float]:
     return dict(db.query(sql, []))
 
 
-def hand_back(run: Run, *, queue: str | None = None) -> None:
+def hand_back(run: Run, *, queue: str | None = None, delay: float = 0) -> None:
     """Gives up a claim between two steps. The run goes to the back of its queue."""
     if not run.leased:
         return
-    queue = run.queue if queue is None else queue
+    moved = {} if queue is None else {"queue": queue}
     owned = Run.objects.filter(pk=run.pk, token=run.token)
-    if owned.update(status="queued", leased=False, due=time.time(), token=run.token + 1, queue=queue):
-        transaction.on_commit(lambda: broker.request(queue), using=owned.db)
+    if owned.update(status="queued", leased=False, due=time.time() + delay, token=run.token + 1, **moved) and not delay:
+        transaction.on_commit(lambda: broker.request(moved.get("queue", run.queue)), using=owned.db)
 
 
 def renew(claimed: Collection[Run]) -> set[UUID]:

@@ -7,6 +7,7 @@ from agentflow.engine.state import loading
 from agentflow.engine.state.loading import Frame
 from agentflow.engine.state.visits import Visit
 from agentflow.errors import _Misfit
+from agentflow.graph import host
 from agentflow.graph.codec import dumps, loads
 from agentflow.graph.plan import Plan
 from agentflow.graph.registry import GRAPHS
@@ -25,8 +26,8 @@ def plan_for(run: Run, *, place: bool = True) -> Plan:
     """The run's graph or subgraph. With `place`, it must also still have the node where the run stands."""
     top = top_plan(run)
     plan = top.subgraph(run.scope)
-    if run.version > plan.version:
-        raise _Misfit(f"The run is at version {run.version} of {plan.name!r}, and this code has {plan.version}.")
+    if run._version > plan.version:
+        raise _Misfit(f"The run is at version {run._version} of {plan.name!r}, and this code has {plan.version}.")
     if run.join:
         split = plan.split(run.split)
         if split.kind != run.role:
@@ -53,7 +54,7 @@ def upgraded(plan: Plan, version: int, values: dict[str, Any]) -> dict[str, Any]
     if version == plan.version or plan.upgrade is None:
         return values
     try:
-        return dict(loads(dumps(dict(plan.upgrade(version, loads(dumps(values)))))))
+        return dict(loads(dumps(dict(host.call(plan.upgrade, version, loads(dumps(values)))))))
     except Exception as error:
         cause = db.clean(f"{type(error).__name__}: {error}", 500)
         raise _Misfit(f"upgrade() of {plan.name!r} failed on state from version {version}. {cause}") from error
@@ -86,7 +87,7 @@ def misfit(run: Run) -> str | None:
 def stored_input(plan: Plan, run: Run) -> dict[str, Any]:
     """The input of a run that has not begun, as this code would have stored it."""
     memo = run._memo
-    given = upgraded(plan, memo.version or run.version, dict(memo.input or ()))
+    given = upgraded(plan, memo.version or run._version, dict(memo.input or ()))
     if not run._state.adding:  # a run that is being started has just had its input checked
         check_fit(plan.codec, given)
     return given
@@ -114,7 +115,7 @@ def remembered(run: Run) -> Run | None:
 
 
 def is_current(visit: Visit) -> bool:
-    return visit.run.structure_id == top_plan(visit.run).digest and visit.run.version == visit.plan.version
+    return visit.run.structure_id == top_plan(visit.run).digest and visit.run._version == visit.plan.version
 
 
 def visit_of(run: Run, *, place: bool = True) -> Visit:

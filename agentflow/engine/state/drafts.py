@@ -78,7 +78,7 @@ def draft(
     fields: dict[str, Any] = {"head_id": frame.id}
     pauses = False
     if way:
-        fields |= {**heading(visit.plan, way), **NEW_VISIT, "visit": run.visit + 1}
+        fields |= {**heading(visit.plan, way), **NEW_VISIT, "visit": run.visit + 1, "version": run._version}
         if node:
             fields |= {"steps": run.steps + 1, "error": "", "traceback": ""}
             if pauses := is_breakpoint(run, run._options.pause_after, node):

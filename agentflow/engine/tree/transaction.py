@@ -3,24 +3,28 @@
 Lock order: business rows, then the thread, then the top-level run, then anything in its tree.
 """
 
+import time
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 from uuid import UUID
 
-from django.db import models, transaction
+from django.db import OperationalError, models, transaction
 from django.db.models import QuerySet
 from django.utils import timezone
 
 from agentflow.engine import db
-from agentflow.engine.db.errors import Fenced
+from agentflow.engine.db.connections import in_line
+from agentflow.engine.db.errors import Fenced, is_lock_wait
 from agentflow.engine.queue import broker
 from agentflow.graph.codec import dumps
 from agentflow.models import Run
 from agentflow.models.base import alias
 from agentflow.models.event import Event
+
+T = TypeVar("T")
 
 
 class Tree:
@@ -150,7 +154,20 @@ def owns(claimed: Run, now: Run) -> bool:
 @contextmanager
 def fenced(claimed: Run) -> Iterator[tuple[Tree, Run]]:
     """Like `locked`, for the worker that claimed the run, as long as it still owns it."""
-    with locked(claimed) as (tree, run):
+    with ExitStack() as stack:
+        with in_line(claimed.root_id):
+            tree, run = patiently(lambda: stack.enter_context(locked(claimed)))
         if not owns(claimed, run):
             raise Fenced
         yield tree, run
+
+
+def patiently(attempt: Callable[[], T]) -> T:
+    """Outlasts the host's `lock_timeout` and `statement_timeout`, where giving up has spoilt no transaction."""
+    while True:
+        try:
+            return attempt()
+        except OperationalError as error:
+            if not is_lock_wait(error) or db.connection().in_atomic_block:
+                raise
+        time.sleep(0.05)

@@ -18,7 +18,7 @@ from agentflow.graph.codec import dumps
 from agentflow.graph.plan import Plan
 from agentflow.graph.state import Delta
 from agentflow.models import Run
-from agentflow.models.run import ENTER
+from agentflow.models.run import ENTER, HAS_ONCE_ROWS
 
 _stored: set[str] = set()
 
@@ -47,9 +47,10 @@ def adopt(tree: Tree, visit: Visit) -> Visit:
         state = visit.frame.state.after(delta)
         dropped = visit.frame.state.values.keys() - state.values.keys()
         visit = checkpoints.write(tree, visit, drafts.draft(visit, "edit", "", delta, state, None))
-        tree.log(run, "edited", {"checkpoint": run.head_id, "upgrade": [run.version, plan.version]})
+        tree.log(run, "edited", {"checkpoint": run.head_id, "upgrade": [run._version, plan.version]})
         _void_stale_question(tree, run, delta, dropped)
-    tree.set(run, version=plan.version, structure_id=store_structure(tree, top_plan(run)))
+    version = plan.version | run.version & HAS_ONCE_ROWS
+    tree.set(run, version=version, structure_id=store_structure(tree, top_plan(run)))
     renamed = [node.name for node in plan.nodes.values() if run.node in node.aliases]
     tree.set(run, node=renamed[0] if renamed else run.node)
     return visit
@@ -72,7 +73,7 @@ def _void_stale_question(tree: Tree, run: Run, upgrade: Delta, dropped: set[str]
 def upgrade_if_old(run: Run) -> None:
     """Upgrades a waiting run in a transaction of its own. One that does not fit is left to whoever moves it."""
     with suppress(_Misfit):
-        if run.version < plan_for(run).version:
+        if run._version < plan_for(run).version:
             with locked(run) as (tree, current):
                 if current.status == "waiting" and current.phase == ENTER:
                     adopt(tree, visit_of(current))

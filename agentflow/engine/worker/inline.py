@@ -13,6 +13,7 @@ from django.db.models import F
 from agentflow.engine import db
 from agentflow.engine.commands import reconcile
 from agentflow.engine.db.connections import aside
+from agentflow.engine.execution import mail
 from agentflow.engine.execution.context import current_step
 from agentflow.engine.execution.driver import drive
 from agentflow.engine.execution.lease import Lease
@@ -21,6 +22,7 @@ from agentflow.engine.worker.keeper import keeper
 from agentflow.errors import Conflict
 from agentflow.models import PendingResponse, Run
 from agentflow.models.event import Event, read_events
+from agentflow.models.notice import Notice
 
 Listener = Callable[[Event], object]
 _POLL = 0.02
@@ -58,6 +60,7 @@ def invoke(start: Callable[[], Run], on_event: Listener | None) -> Run:
         while driver.shared and Run.objects.filter(root=run.pk, due__isnull=False, leased=True).exists():
             time.sleep(_POLL)  # a worker has taken some of its branches
             driver.work()
+    _send_mail(root=run.pk)
     return run
 
 
@@ -66,10 +69,13 @@ def advance(run: Run, on_event: Listener | None) -> None:
         driver = _Driver(run, on_event, after=run.root.seq)
         reconcile.unblock(run.root_id)
         driver.work()
+    _send_mail(root=run.root_id)
 
 
 def drain(earlier: float) -> None:
+    _send_mail()  # what was due before the time passed
     if earlier:
+        Notice.objects.exclude(due=None).update(due=F("due") - earlier, give_up_at=F("give_up_at") - earlier)
         Run.objects.exclude(due=None).update(due=F("due") - earlier)
         PendingResponse.objects.filter(status="open").update(due_at=F("due_at") - timedelta(seconds=earlier))
         for run in Run.objects.filter(memo__contains='"until"'):
@@ -81,6 +87,14 @@ def drain(earlier: float) -> None:
         while due := list(Run.objects.filter(due__lte=time.time()).order_by("due")):
             for run in due:
                 _Driver(run, None).work()
+    _send_mail()
+
+
+def _send_mail(**only: Any) -> None:
+    """A server that is slow costs the caller one timeout. Workers send the rest."""
+    stop_at = time.monotonic() + mail.TIMEOUT
+    while time.monotonic() < stop_at and (notice := mail.claim(**only)):
+        mail.send(notice)
 
 
 class _Driver:

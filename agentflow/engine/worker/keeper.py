@@ -1,57 +1,20 @@
-"""The thread that renews this process's leases, flushes their side writes and times their steps out."""
+"""Watches over this process's leases: one thread keeps their time, and another renews them in the database."""
 
 import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from agentflow.conf import setting
 from agentflow.engine import db
-from agentflow.engine.db.connections import Loan, borrowed, close
+from agentflow.engine.db.connections import borrowed
 from agentflow.engine.execution.lease import Lease
 from agentflow.engine.queue import claims
-from agentflow.models import Run
+from agentflow.engine.worker.stalls import Reporter
 
 logger = logging.getLogger("agentflow")
 _TICK, _LINGER_TICKS = 0.05, 40
-
-
-class WorkerLease(Lease):
-    """A claim that is worked on one of a shift's threads, with a lent connection."""
-
-    def __init__(self, run: Run, is_over: Callable[["WorkerLease"], bool], done: Callable[["WorkerLease"], None]):
-        super().__init__(run, shared=True, ended=keeper.drop)
-        self.loan = Loan()
-        self.started = time.monotonic()
-        self._is_over, self._done = is_over, done
-
-    def serves(self, queue: str) -> bool:
-        return queue == self.run.queue
-
-    def turn_is_over(self) -> bool:
-        return self._is_over(self)
-
-    def keep_connection(self) -> None:
-        self.loan.drop_permit()
-
-    @contextmanager
-    def disconnected(self) -> Iterator[None]:
-        self.loan.give_back()
-        try:
-            yield
-        finally:
-            close(db.connection())  # its own, if the step queried
-            self.loan.take()
-
-    def enforce_timeout(self, now: float) -> None:
-        if (attempt := self.attempt) and now > attempt.deadline:
-            attempt.time_out()
-
-    def abandon(self) -> None:
-        super().abandon()
-        self._done(self)
 
 
 class Keeper:
@@ -61,14 +24,15 @@ class Keeper:
     def reset(self) -> None:
         self._leases: set[Lease] = set()
         self._lock = threading.Lock()
-        self._is_awake = False
+        self._awake: set[Callable[[list[Lease]], None]] = set()
+        self._stalls = Reporter()
 
     def keep(self, lease: Lease) -> None:
         with self._lock:
             self._leases.add(lease)
-            if not self._is_awake:
-                self._is_awake = True
-                threading.Thread(target=self._watch, name="agentflow-keeper", daemon=True).start()
+            for duty in {self._keep_time, self._renew} - self._awake:
+                self._awake.add(duty)
+                threading.Thread(target=self._repeat, args=[duty], name="agentflow-keeper", daemon=True).start()
 
     def drop(self, lease: Lease) -> None:
         with self._lock:
@@ -77,7 +41,7 @@ class Keeper:
             lease.was_renewed = False
             claims.heartbeat_file(lease.run.pk).unlink(missing_ok=True)
 
-    def _watch(self) -> None:
+    def _repeat(self, duty: Callable[[list[Lease]], None]) -> None:
         idle = 0
         while True:
             time.sleep(_TICK)
@@ -85,19 +49,24 @@ class Keeper:
                 leases = list(self._leases)
                 idle = 0 if leases else idle + 1
                 if idle > _LINGER_TICKS:
-                    self._is_awake = False
+                    self._awake.discard(duty)
                     return
             try:
-                self._tend(leases)
+                duty(leases)
             except Exception as error:
-                logger.warning("Could not renew leases (%s).", type(error).__name__)
+                logger.warning("Could not keep leases (%s).", type(error).__name__)
 
-    def _tend(self, leases: list[Lease]) -> None:
+    def _keep_time(self, leases: list[Lease]) -> None:
+        """It never waits for the database, so timeouts hold while that is away."""
         now = time.monotonic()
         for lease in leases:
-            lease.enforce_timeout(now)
+            lease.supervise(now)
             if attempt := lease.attempt:
-                attempt.flush_soon()
+                attempt.journal.flush_soon()
+        self._stalls.report([lease.watch for lease in leases if lease.loan], now)
+
+    def _renew(self, leases: list[Lease]) -> None:
+        now = time.monotonic()
         if not any(lease.renew_at <= now for lease in leases):
             return
         period = setting("LEASE") / 3

@@ -1,20 +1,24 @@
 """A thread in each worker that finds the work which no message announces."""
 
 import logging
-import multiprocessing
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 from uuid import UUID
 
-from django_q.conf import Conf
+from django.db import OperationalError
 
+from agentflow.conf import setting
 from agentflow.engine.commands.reconcile import block_waiting, blocked_but_fitting, free
+from agentflow.engine.db import sessions
 from agentflow.engine.db.connections import borrowed, pool
 from agentflow.engine.queue import broker, claims
 from agentflow.engine.waits import questions
+from agentflow.engine.worker import process
+from agentflow.engine.worker.postman import Postman
 from agentflow.models import Run
 
 logger = logging.getLogger("agentflow")
@@ -25,35 +29,43 @@ _fitting: deque[Run] = deque()
 
 
 def start_sweeper(**_: Any) -> None:
-    """Receives django-q2's `post_spawn`, which `sync=True` also sends in the caller's own process."""
-    if not Conf.SYNC and multiprocessing.parent_process() is not None:
-        pool.keeps = True
-        threading.Thread(target=Sweeper().run, name="agentflow-sweeper", daemon=True).start()
+    """Receives django-q2's `post_spawn`. Each duty has a thread, so that none can hold up another."""
+    if process.join():
+        pool.keeps, sweeper = True, Sweeper()
+        for duty in (sweeper.wake_if_due, sweeper.follow_deploys, _end_lapsed_sessions, Postman().make_round):
+            threading.Thread(target=_repeat, args=[duty], name="agentflow-sweeper", daemon=True).start()
+
+
+def _repeat(duty: Callable[[], float]) -> None:
+    """A duty returns how long to sleep."""
+    while True:
+        pause = TICK
+        try:
+            with borrowed():
+                pause = duty()
+            pool.trim()
+        except Exception as error:
+            logger.warning("The sweep failed (%s), and will be tried again.", type(error).__name__)
+        time.sleep(pause)
+
+
+def _end_lapsed_sessions() -> float:
+    """A worker that froze while it held its run's own row lets nobody claim the run, and so nobody take it over."""
+    sessions.end_lapsed()
+    return max(TICK, float(setting("LEASE")) / 3)
 
 
 class Sweeper:
     def __init__(self) -> None:
         self._queue = broker.own_queue()
         self._has_checked_waiting = False
-        self._unblock_at = self._woke_at = 0.0
+        self._woke_at = 0.0
         self._woke_for: float | None = None
         self._patience = _REPEAT_WAKE_AFTER
         self._misfits: set[tuple[UUID, int]] = set()
 
-    def run(self) -> None:
-        while True:
-            pause = TICK
-            try:
-                with borrowed():
-                    pause = self._wake_if_due()
-                    self._follow_deploys()
-                pool.trim()
-            except Exception as error:
-                logger.warning("The sweep failed (%s), and will be tried again.", type(error).__name__)
-            time.sleep(pause)
-
-    def _wake_if_due(self) -> float:
-        """Returns how long to sleep. It never trusts the broker to hold a message: a dead cluster may have it."""
+    def wake_if_due(self) -> float:
+        """It never trusts the broker to hold a message: a dead cluster may have it."""
         if self._queue in broker.local_shift:
             return TICK
         due, now = 0.0 if _fitting else claims.next_due(self._queue), time.time()
@@ -69,13 +81,11 @@ class Sweeper:
         broker.send(self._queue)
         return TICK
 
-    def _follow_deploys(self) -> None:
+    def follow_deploys(self) -> float:
         if not self._has_checked_waiting:
             block_waiting()
             self._has_checked_waiting = True
         started = time.monotonic()
-        if started < self._unblock_at:
-            return
         found = list(blocked_but_fitting(Run.objects.all(), self._misfits))
         _fitting.clear()
         for run in found:
@@ -84,10 +94,10 @@ class Sweeper:
                 self._woke_for = None
             else:
                 free(run)
-        self._unblock_at = time.monotonic() + max(_UNBLOCK_EVERY, 20 * (time.monotonic() - started))
+        return max(_UNBLOCK_EVERY, 20 * (time.monotonic() - started))
 
 
 def unblock_for_shift(count: int) -> None:
-    with suppress(IndexError):
+    with suppress(IndexError, OperationalError):  # one that is locked is found again
         for _ in range(count):
-            free(_fitting.popleft())
+            free(_fitting.popleft(), patience="50ms")

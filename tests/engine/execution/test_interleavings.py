@@ -7,7 +7,7 @@ import pytest
 from django.db import connections, transaction
 
 from agentflow import runs, upkeep
-from agentflow.engine.execution.step_transaction import StepTransaction
+from agentflow.engine.db.sessions import Sessions
 from agentflow.models import Run
 from agentflow.testing import drain
 from tests.bank.models import Account
@@ -30,13 +30,13 @@ def test_no_step_starts_after_a_commit_hook_has_stopped_the_run(verb, status):
     assert (runs.invoke(flow(first, second)).status, started) == (status, [])
 
 
-def test_a_late_abort_does_not_reach_the_connections_next_step():
-    timed_out = StepTransaction(lambda: None)
-    with timed_out.open():
-        pass
-    with StepTransaction(lambda: None).open():
+def test_a_late_timeout_does_not_reach_the_connections_next_step():
+    timed_out = Sessions(Run())
+    with timed_out.of_this_thread():
+        timed_out.add(connections["default"])
+    with transaction.atomic():
         pay(5)
-        timed_out.abort()
+        timed_out.end()
     assert paid() == [5]
 
 

@@ -119,9 +119,8 @@ def test_a_deadline_in_a_branch_rejects_the_run():
 def test_assignees_get_one_email_for_each_request_or_escalation(mailing, mailoutbox):
     manager, director = UserFactory(groups=["managers", "seniors"]), UserFactory(groups=["directors"])
     UserFactory(groups=["managers"], is_active=False), UserFactory(groups=["managers"], email=""), UserFactory()
-    with mailing():
-        run = gated("Pay {text}?", assign=lambda: ["managers", "seniors", manager], on_deadline=Escalate("directors"))
-        assert mailoutbox == []
+    run = gated("Pay {text}?", assign=lambda: ["managers", "seniors", manager], on_deadline=Escalate("directors"))
+    assert len(mailoutbox) == 1
     with mailing():
         drain(advance=DAY)
         drain(advance=DAY)
@@ -133,10 +132,12 @@ def test_assignees_get_one_email_for_each_request_or_escalation(mailing, mailout
 def test_no_email_goes_without_base_url_or_after_a_rollback(mailing, mailoutbox, settings):
     user = UserFactory(groups=["managers"])
     pending = gated().pending.get()
+    mailoutbox.clear()
     with mailing():
         with transaction.atomic():
             reviews.reassign(pending, user, by=None)
             transaction.set_rollback(True)
+        drain()
         settings.AGENTFLOW = {}
         gated()
     assert mailoutbox == []
@@ -147,7 +148,7 @@ def test_a_mail_failure_harms_no_run(mailing, settings, caplog):
     user = UserFactory(groups=["managers"])
     with mailing():
         run = gated()
-    assert "Could not email" in caplog.text
+    assert "Could not send an email" in caplog.text
     assert decide(run, by=user).status == "completed"
 
 

@@ -1,0 +1,27 @@
+"""The results of `ctx.once`, one row each."""
+
+import hashlib
+from typing import Any
+
+from agentflow.engine import db
+from agentflow.engine.tree.transaction import Tree
+from agentflow.graph.codec import dumps, loads
+from agentflow.models import Run
+from agentflow.models.once_result import OnceResult
+from agentflow.models.run import HAS_ONCE_ROWS
+
+
+def store(tree: Tree, run: Run, name: str, entry: dict[str, Any]) -> None:
+    """The first result under a name stands: an attempt that timed out may bring its own later."""
+    key = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()
+    row = {"run_id": run.pk, "visit": run.visit, "key": key, "content": dumps([name, entry])}
+    [(sql, params)] = db.table(OnceResult).inserts([row])
+    db.execute_all([(f"{sql} ON CONFLICT DO NOTHING", params)])
+    tree.set(run, version=run.version | HAS_ONCE_ROWS)
+
+
+def results(run: Run) -> dict[str, Any]:
+    """Those of the present visit's earlier attempts."""
+    rows = OnceResult.objects.filter(run=run.pk, visit=run.visit) if run.version & HAS_ONCE_ROWS else None
+    stored = () if rows is None else rows.values_list("content", flat=True)
+    return {**dict(map(loads, stored)), **run._memo.once}

@@ -1,0 +1,69 @@
+"""Event loops that last as long as the process, so that a client which belongs to one can be used again."""
+
+import asyncio
+import os
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from asgiref.sync import SyncToAsync, async_to_sync
+
+T = TypeVar("T")
+_BLOCKED_AFTER = 1.0
+
+
+class _Loop:
+    def __init__(self) -> None:
+        self.loop = asyncio.new_event_loop()
+        self._answered, self._asked_at = threading.Event(), 0.0
+        self._answered.set()
+        threading.Thread(target=self._run, name="agentflow-loop", daemon=True).start()
+
+    def _run(self) -> None:
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):  # asyncio lets these out of any task
+                self.loop.run_forever()
+
+    def is_blocked(self) -> bool:
+        if self._answered.is_set():
+            self._asked_at = time.monotonic()
+            self._answered.clear()
+            self.loop.call_soon_threadsafe(self._answered.set)
+        return not self._answered.wait(self._asked_at + _BLOCKED_AFTER - time.monotonic())
+
+
+class Loops:
+    """One loop, with a spare for as long as somebody's code blocks it."""
+
+    def __init__(self) -> None:
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)  # a child inherits a loop, but not its thread
+
+    def _reset(self) -> None:
+        self._loops: list[_Loop] = []
+        self._lock = threading.Lock()
+
+    def get(self) -> asyncio.AbstractEventLoop:
+        with self._lock:
+            free = next((one for one in self._loops if not one.is_blocked()), None)
+            if free is None:
+                self._loops.append(free := _Loop())
+            return free.loop
+
+
+_steps = Loops()
+
+
+def run(function: Callable[..., Awaitable[T]], *args: Any) -> T:
+    """Awaits a step's code. Its ORM calls come back to this thread, and so to the step's transaction."""
+    here = SyncToAsync.threadlocal  # asgiref runs it on the loop that it believes this thread was called from
+    outer = getattr(here, "main_event_loop", None)
+    if outer and outer.is_running() and here.main_event_loop_pid == os.getpid():
+        return async_to_sync(function)(*args)  # an ASGI server's, whose clients the host may share
+    here.main_event_loop, here.main_event_loop_pid, here.task_context = _steps.get(), os.getpid(), None
+    try:
+        return async_to_sync(function)(*args)
+    finally:
+        here.main_event_loop = None
