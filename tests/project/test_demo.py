@@ -71,9 +71,12 @@ def wait_for_link(page, name):
     return link
 
 
-def test_an_order_is_approved_in_the_browser_and_the_demo_stops_and_starts_again(new_database, page):
+def test_an_order_is_approved_in_the_browser_and_the_demo_stops_and_starts_again(
+    new_database, for_other_processes, page
+):
     port = free_port()
-    with new_database() as url:
+    with new_database() as direct_url:
+        url = for_other_processes(direct_url)
         with Demo(url, port) as demo:
             demo.open_inbox(page, "alice")
             for title in ("Pay $12,400.00 to Oakline Timber?", "the formal draft", "the friendly draft"):

@@ -5,14 +5,18 @@ import tempfile
 import uuid
 from contextlib import contextmanager
 
-VENDORS = ("sqlite", "postgres")
+VENDORS = {"sqlite": "sqlite", "postgres": "postgres", "pgbouncer": "postgres"}
+
+
+def chosen_setup():
+    setup = os.environ.get("TEST_DB", "sqlite")
+    if setup not in VENDORS:
+        raise ValueError(f"TEST_DB is {setup!r}. Set it to sqlite, postgres or pgbouncer.")
+    return setup
 
 
 def chosen_vendor():
-    vendor = os.environ.get("TEST_DB", "sqlite")
-    if vendor not in VENDORS:
-        raise ValueError(f"TEST_DB is {vendor!r}. Set it to sqlite or postgres.")
-    return vendor
+    return VENDORS[chosen_setup()]
 
 
 def given_server_url():

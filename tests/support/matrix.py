@@ -1,0 +1,83 @@
+"""Which tests run on which database. A path stands for every test at or below it, and the longest match wins."""
+
+import zlib
+
+from tests.support.databases import given_server_url
+from tests.support.pgbouncer import find_pgbouncer
+from tests.support.postgres import find_programs
+
+BOTH = ("sqlite", "postgres")
+
+POOLED = ("tests/engine/worker/", "tests/project/test_demo.py", "tests/test_harness.py")
+"""All that runs behind PgBouncer."""
+
+SHORT = {
+    "tests/": BOTH,
+    "tests/admin/": ("sqlite",),
+    "tests/admin/test_lists.py": BOTH,
+    "tests/agents/": ("sqlite",),
+    "tests/agents/test_retriever_figures.py": BOTH,
+    "tests/agents/test_retriever_guards.py": BOTH,
+    "tests/api/test_openapi.py": ("sqlite",),
+    "tests/api/test_permissions.py": ("sqlite",),
+    "tests/api/test_servers.py": ("postgres",),
+    "tests/browser/": ("sqlite",),
+    "tests/chaos/": ("postgres",),
+    "tests/display/": ("sqlite",),
+    "tests/engine/worker/": ("sqlite", "pgbouncer"),
+    "tests/graph/": ("sqlite",),
+    "tests/inbox/": ("sqlite",),
+    "tests/inbox/test_listing.py": BOTH,
+    "tests/project/": ("sqlite",),
+    "tests/project/test_demo.py": ("sqlite", "pgbouncer"),
+    "tests/released/test_interface.py": ("sqlite",),
+    "tests/test_docs.py": ("sqlite",),
+    "tests/test_harness.py": (*BOTH, "pgbouncer"),
+}
+"""Where the short matrix runs a test. Whatever builds SQL of its own, or takes locks, belongs on both vendors."""
+
+DEALT = ("tests/engine/test_random_graphs.py",)
+"""Many seeds of one test, of which the short matrix gives each vendor about half."""
+
+SLOW = (
+    "tests/chaos/",
+    "tests/release/",
+    "tests/browser/",
+    "tests/project/test_demo.py",
+    "tests/engine/test_random_graphs.py",
+    "tests/api/test_openapi.py",
+    "tests/engine/worker/",
+    "tests/engine/tree/races/",
+    "tests/agents/test_over_http.py",
+    "tests/released/",
+)
+"""These start first, in this order, so that no core is left alone with one at the end."""
+
+
+def installed_setups():
+    if not (given_server_url() or find_programs()):
+        return {"sqlite"}
+    return {*BOTH, "pgbouncer"} if find_pgbouncer() else {*BOTH}
+
+
+def full_setups(test, marks):
+    """Every value of TEST_DB under which this test can run. `test` is its node id."""
+    setups = {"sqlite"} if "sqlite" in marks else {"postgres"} if "postgres" in marks else {*BOTH}
+    if "postgres" in setups and test.startswith(POOLED) and "direct" not in marks:
+        setups.add("pgbouncer")
+    return setups
+
+
+def short_setups(test, marks, installed):
+    """Those of `full_setups` that the short matrix keeps. It never drops a test that this machine can run."""
+    possible = full_setups(test, marks) & installed
+    wanted = set(SHORT[max((path for path in SHORT if test.startswith(path)), key=len, default="tests/")])
+    if test.startswith(DEALT):
+        wanted = {BOTH[zlib.crc32(test.encode()) % 2]}
+    if "pgbouncer" in wanted - possible:
+        wanted.add("postgres")
+    return wanted & possible or possible
+
+
+def rank(test):
+    return next((place for place, path in enumerate(SLOW) if test.startswith(path)), len(SLOW))
