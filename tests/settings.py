@@ -28,6 +28,7 @@ Q_CLUSTER = {
     "log_level": "INFO",
     **json.loads(os.environ.get("TEST_Q_CLUSTER", "{}")),
 }
+globals().update(json.loads(os.environ.get("TEST_SETTINGS", "{}")))
 
 LOGGING = {
     "version": 1,

@@ -58,7 +58,11 @@ def move_one(rng):
     due = list(Run.objects.filter(due__lte=time.time()).order_by("id").values_list("pk", flat=True))
     if due:
         Run.objects.filter(pk=rng.choice(due)).update(due=1)
-        drive(FickleLease(claims.claim(1)[0], rng))
+        [claimed] = claims.claim(1)
+        if rng.random() < 0.2:
+            with suppress(Conflict):
+                rng.choice([runs.pause, runs.resume])(claimed.root)
+        drive(FickleLease(claimed, rng))
     return bool(due)
 
 

@@ -8,7 +8,7 @@ import sys
 from tests.support.processes import ROOT, ProcessGroup
 
 
-def django_env(database_url, *, flows=(), agentflow=None, q_cluster=None):
+def django_env(database_url, *, flows=(), agentflow=None, q_cluster=None, settings=None):
     """The variables that point tests/settings.py at a database, extra flows modules and overridden settings."""
     return {
         "DJANGO_SETTINGS_MODULE": "tests.settings",
@@ -16,6 +16,7 @@ def django_env(database_url, *, flows=(), agentflow=None, q_cluster=None):
         "TEST_FLOWS": " ".join(getattr(module, "__name__", module) for module in flows),
         "TEST_AGENTFLOW": json.dumps(agentflow or {}),
         "TEST_Q_CLUSTER": json.dumps(q_cluster or {}),
+        "TEST_SETTINGS": json.dumps(settings or {}),
     }
 
 

@@ -189,6 +189,7 @@ class Attempt:
     def _stop(self) -> None:
         """Ends the step's part."""
         self._ctx._ended = True
+        self._lease.end_step()
         self.journal.hold()
 
     def _pause(self, pause: Pause) -> Visit:

@@ -7,11 +7,13 @@ import threading
 import time
 from collections.abc import Callable
 from contextvars import ContextVar
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
 from django.conf import settings
 from django.db import connections, transaction
+from django.utils import timezone
 from django_q.brokers.orm import ORM
 from django_q.conf import Conf
 from django_q.models import OrmQ
@@ -55,7 +57,7 @@ def is_orm() -> bool:
     return bool(Conf.ORM and not (Conf.BROKER_CLASS or Conf.IRON_MQ or isinstance(Conf.SQS, dict)))
 
 
-def send(queue: str) -> None:
+def send(queue: str, *, behind_others: bool = False) -> None:
     """Returns at once, and leaves the caller's connections and transactions as they are."""
     if Conf.SYNC:
         return
@@ -66,12 +68,12 @@ def send(queue: str) -> None:
     elif connections[Conf.ORM].in_atomic_block:
         transaction.on_commit(partial(_enqueue, cluster), using=Conf.ORM)
     elif connections[Conf.ORM].connection is None or connections[Conf.ORM].get_autocommit():
-        _enqueue(cluster)
+        _enqueue(cluster, delay=WINDOW if behind_others else 0)
 
 
-def _enqueue(cluster: str) -> None:
+def _enqueue(cluster: str, delay: float = 0) -> None:
     try:
-        options = {"broker": _ConsiderateOrm(cluster)} if is_orm() else {}
+        options = {"broker": _ConsiderateOrm(cluster, delay)} if is_orm() else {}
         async_task(
             TASK, time.time(), cluster=cluster, save=False, ack_failure=True, cached=False, timeout=-1, **options
         )
@@ -81,6 +83,14 @@ def _enqueue(cluster: str) -> None:
 
 class _ConsiderateOrm(ORM):  # type: ignore[misc]
     """django-q2's own closes every connection of the calling thread, with any transaction or cursor on it."""
+
+    def __init__(self, cluster: str, delay: float) -> None:
+        super().__init__(cluster)
+        self._delay = timedelta(seconds=delay)
+
+    def enqueue(self, task: str) -> Any:
+        # It hands out messages in no order, so only a delay keeps ours from overtaking a task of the host's for ever.
+        return self.get_connection().create(key=self.list_key, payload=task, lock=timezone.now() + self._delay).pk
 
     @staticmethod
     def get_connection(list_key: str | None = None) -> Any:

@@ -62,7 +62,7 @@ class Shift:
         if (self._closed_at is not None or self._changed.is_set()) and not process.is_stopping():
             due = claims.next_due(self._queue)
             if due is not None and due <= time.time():
-                broker.send(self._queue)
+                broker.send(self._queue, behind_others=self._host_is_waiting)
 
     def _work(self) -> None:
         poll = _QUICKEST_POLL

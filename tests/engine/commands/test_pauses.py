@@ -5,6 +5,9 @@ from contextlib import suppress
 import pytest
 
 from agentflow import END, Conflict, Interrupt, InvalidState, Recover, Retry, Review, reviews, runs
+from agentflow.engine.execution.driver import drive
+from agentflow.engine.execution.lease import Lease
+from agentflow.engine.queue import claims
 from agentflow.testing import assert_path, drain
 from tests.support.factories import SuperuserFactory, UserFactory
 from tests.support.kit import ask, chain, decide, each, fan, flaky, flow, fresh, node, paid, pay
@@ -270,3 +273,14 @@ def test_a_breakpoint_stops_after_a_review_a_subgraph_or_a_split():
 def test_an_update_that_empties_a_map_list_goes_on_to_the_join():
     run = runs.invoke(each("a"), {"items": [1]}, pause_after=["split"])
     assert go_on(run, {"items": []}).state["log"] == ["split", "join"]
+
+
+def test_a_resume_between_a_claim_and_its_move_is_not_lost(db):
+    run = runs.start(flow("a"))
+    [claimed] = claims.claim(1)
+    runs.pause(run)
+    claimed.refresh_from_db()
+    runs.resume(run)
+
+    drive(Lease(claimed, shared=False))
+    assert fresh(run).status == "completed"

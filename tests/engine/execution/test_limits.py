@@ -7,9 +7,11 @@ from django.apps import apps
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
-from agentflow import END, START, InvalidAnswer, InvalidState, runs
+from agentflow import END, START, InvalidAnswer, InvalidState, Review, runs
 from agentflow.models import Run
-from tests.support.kit import ask, build, chain, decide, deploy, each, flow, node, paid, pay, sets, state_of
+from agentflow.models.once_result import OnceResult
+from agentflow.testing import drain
+from tests.support.kit import ask, build, chain, decide, deploy, each, events, flow, node, paid, pay, sets, state_of
 
 pytestmark = pytest.mark.django_db
 KB, MB = "k" * 1000, "m" * 1_000_000
@@ -113,3 +115,55 @@ def test_only_a_decimal_is_refused_for_its_exponent():
     assert runs.invoke(graph, {"receipts": receipts}).state["receipts"] == receipts
     with pytest.raises(InvalidState, match="exponent"):
         runs.start(graph, {"receipts": [{"a": Decimal("1e1000")}]})
+
+
+@pytest.mark.parametrize("value", [KB, ""])
+def test_max_emitted_bytes_stops_a_step_that_emits_for_ever(settings, value):
+    settings.AGENTFLOW = {"MAX_EMITTED_BYTES": 20_000, "MAX_STATE_BYTES": 2000}
+
+    def babble(ctx):
+        while True:
+            ctx.emit(value)
+
+    run = runs.invoke(flow(babble))
+    assert "MAX_EMITTED_BYTES" in run.error
+    assert 10 < len(events(run, "custom")) < 100
+
+
+def test_an_emitted_value_and_a_once_result_are_measured_in_bytes(settings):
+    settings.AGENTFLOW = {"MAX_STATE_BYTES": 2000}
+    for step in (lambda ctx: ctx.emit("字" * 1000), lambda ctx: ctx.once("big", lambda: "字" * 1000)):
+        assert "MAX_STATE_BYTES" in runs.invoke(flow(node("step", step))).error
+
+
+@pytest.mark.parametrize("limit", [None, 2])
+def test_branches_stop_once_their_join_is_certain_to_be_too_large(settings, limit):
+    settings.AGENTFLOW, ran = {"MAX_STATE_BYTES": 35_000}, []
+
+    def fetch(item):
+        ran.append(item)
+        return {"log": [KB * 10]}
+
+    run = runs.invoke(each(fetch, limit=limit), {"items": list(range(20))})
+    assert (run.status, len(ran), run.moving) == ("failed", 4, 0) and "MAX_STATE_BYTES" in run.error
+
+    settings.AGENTFLOW = {}
+    assert runs.advance(runs.retry(run)).status == "completed"
+    assert sorted(ran) == list(range(20))
+
+
+def test_once_results_are_written_once_each_and_hide_the_run_from_format_1(transactional_db):
+    calls = []
+
+    def many(ctx):
+        for number in range(50):
+            ctx.once(f"call\x00{number}", lambda number=number: calls.append(number) or KB)
+        ctx.ask("sure", Review("Sure?"))
+
+    run = runs.invoke(flow(many, ask()))
+    assert (run.memo, OnceResult.objects.count()) == ("{}", 50)
+    assert run.version > 1  # which is all that a worker of format 1 looks at
+
+    drain()
+    run = decide(run)
+    assert (calls, run.pending.get().key, run.version) == (list(range(50)), "review", 1)

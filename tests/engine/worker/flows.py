@@ -10,6 +10,7 @@ from django.db import connection, transaction
 from django.db.models import F
 
 from agentflow import END, START, Budget, Escalate, Graph, Retry, Review, Sleep, append, register
+from agentflow.models import Run
 from tests.bank.models import Account, Ledger
 from tests.engine.worker.probe import Probe, write
 from tests.support.waiting import wait_until
@@ -185,6 +186,12 @@ def lock_then_wait(ctx, probe, account):
     probe.hold("locked")
 
 
+def lock_the_run_too(ctx, probe, account):
+    """As it would in the middle of its commit."""
+    Run.objects.select_for_update().get(pk=ctx.run_id)
+    lock_then_wait(ctx, probe, account)
+
+
 def lock_then_emit(ctx, probe, account):
     lock_then_wait(ctx, probe, account)
     ctx.emit("nearly done")
@@ -222,7 +229,8 @@ hanging = {
 }
 hanging_once = line("hanging_once", hang_once, after, timeout=1, atomic=False, retry=Retry(5, delay=0))
 locking = {
-    action.__name__: line(action.__name__, action) for action in (lock_then_wait, lock_then_emit, lock_then_once)
+    action.__name__: line(action.__name__, action)
+    for action in (lock_then_wait, lock_the_run_too, lock_then_emit, lock_then_once)
 }
 adding = fan("adding", read_then_add)
 deadlocking = line("deadlocking", lock_in_turn)

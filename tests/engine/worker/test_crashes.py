@@ -2,17 +2,22 @@
 
 import os
 import signal
+import time
 
 import pytest
 from django.db import connection, transaction
+from django.utils import timezone
+from django_q.models import OrmQ
 
 from agentflow import reviews, runs
-from tests.engine.worker import flows
+from agentflow.models import Run
+from tests.engine.worker import flows, stall_flows
 from tests.engine.worker.probe import steps, written
 from tests.support.databases import given_server_url
-from tests.support.waiting import wait_for_status
+from tests.support.factories import AccountFactory
+from tests.support.waiting import wait_for_status, wait_until
 
-SETTINGS = {"flows": [flows], "agentflow": {"LEASE": 1.5}}
+SETTINGS = {"flows": [stall_flows], "agentflow": {"LEASE": 1.5}}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -21,7 +26,6 @@ def cluster(start_cluster):
 
 
 def kill_worker(note):
-    """Only ever a busy one: django-q2 does not recover from the death of a worker that is waiting on its queue."""
     os.kill(note["pid"], signal.SIGKILL)
 
 
@@ -153,3 +157,51 @@ def test_a_frozen_worker_cannot_commit_once_its_lease_was_taken(start_cluster, c
     assert steps(run) == ["sign"]
     other.kill()
     cluster.start()
+
+
+def test_a_cluster_recovers_from_the_death_of_its_idle_worker(probe):
+    probe.open()
+    for count in (1, 2):
+        wait_for_status(runs.start(flows.thinking, {"probe": probe}), "completed")
+        wait_until(lambda: not OrmQ.objects.filter(lock__lte=timezone.now()).exists())
+        time.sleep(0.5)  # longer than its shift lingers
+        kill_worker(probe.wait("read", count))
+
+    wait_for_status(runs.start(flows.quick), "completed")
+
+
+def test_after_sigterm_no_step_starts(cluster, probe):
+    started = [runs.start(stall_flows.twice, {"probe": probe}) for _ in range(10)]
+    probe.wait("step", 8)
+    seen = cluster.output().count("stopping cluster processes")
+    cluster.process.terminate()
+    try:
+        wait_until(lambda: cluster.output().count("stopping cluster processes") > seen)
+        probe.open("stop")
+        assert cluster.process.wait(25) == 0
+        assert len(probe.notes("step")) == sum(len(steps(Run.objects.get(pk=run.pk))) for run in started) == 8
+    finally:
+        cluster.restart()
+
+    for run in started:
+        wait_for_status(run, "completed")
+
+
+@pytest.mark.postgres
+@pytest.mark.parametrize("step", ["lock_then_wait", "lock_the_run_too"])
+def test_a_takeover_ends_a_frozen_workers_session(start_cluster, cluster, probe, step):
+    account = AccountFactory()
+    run = runs.start(flows.locking[step], {"probe": probe, "account": account.pk})
+    probe.wait("locked")
+    cluster.signal(signal.SIGSTOP)
+    try:
+        probe.open()
+        other = start_cluster(**SETTINGS)
+        wait_for_status(run, "completed")
+        other.kill()
+    finally:
+        cluster.signal(signal.SIGCONT)
+
+    wait_for_status(runs.start(flows.quick), "completed")
+    account.refresh_from_db()
+    assert (account.balance, written(run)) == (1, [step])

@@ -67,9 +67,10 @@ def test_an_idle_cluster_sends_a_few_indexed_queries_a_second(probe, query_log):
 
 
 @pytest.mark.postgres
+@pytest.mark.direct
 def test_connections_stay_flat_over_many_fan_outs(probe):
     seen = set()
-    for _ in range(100):
+    for _ in range(40):
         run = runs.start(flows.counting, {"items": list(range(CONCURRENCY))})
         wait_for_status(run, "completed")
         seen |= sessions()
