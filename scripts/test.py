@@ -14,7 +14,7 @@ from environment import PYTHON, prepare
 
 NOTHING_SELECTED = 5  # pytest's status when, say, only PostgreSQL's tests were asked for on SQLite
 # Together more than the cores of a small machine, since many tests only wait for another process.
-WORKERS = {"sqlite": 3, "postgres": 2, "pgbouncer": 1}
+WORKERS = {"sqlite": 2, "postgres": 2, "pgbouncer": 1}
 
 
 def command(setup: str, arguments: list[str]) -> list[str]:

@@ -26,9 +26,14 @@ def pytest_addoption(parser):
     parser.addoption("--short", action="store_true", help="leave out what the short matrix runs on another database")
 
 
+def interrupt_once(*_):
+    signal.signal(signal.SIGTERM, lambda *_: None)  # a second one would cut the cleaning up short
+    raise KeyboardInterrupt
+
+
 def pytest_configure():
     # As for Ctrl-C, the fixtures then stop their servers and clusters, which a signal to pytest does not reach.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, interrupt_once)
     if chosen_setup() not in (installed := matrix.installed_setups()):
         reason = "Skipping PostgreSQL: DATABASE_URL names no server, and initdb was not found."
         if "postgres" in installed:

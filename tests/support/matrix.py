@@ -18,12 +18,14 @@ SHORT = {
     "tests/agents/": ("sqlite",),
     "tests/agents/test_retriever_figures.py": BOTH,
     "tests/agents/test_retriever_guards.py": BOTH,
-    "tests/api/test_openapi.py": ("sqlite",),
-    "tests/api/test_permissions.py": ("sqlite",),
+    "tests/api/": ("sqlite",),
+    "tests/api/test_bad_input.py": BOTH,
     "tests/api/test_servers.py": ("postgres",),
+    "tests/api/test_starting.py": BOTH,
     "tests/browser/": ("sqlite",),
     "tests/chaos/": ("postgres",),
     "tests/display/": ("sqlite",),
+    "tests/engine/tree/races/": ("postgres",),  # SQLite lets in one writer at a time
     "tests/engine/worker/": ("sqlite", "pgbouncer"),
     "tests/graph/": ("sqlite",),
     "tests/inbox/": ("sqlite",),
@@ -36,12 +38,15 @@ SHORT = {
 }
 """Where the short matrix runs a test. Whatever builds SQL of its own, or takes locks, belongs on both vendors."""
 
+FULL_ONLY = ("tests/chaos/test_chaos.py::test_the_chaos_command_fails_without_the_fence",)
+"""Slow tests of the test tools themselves."""
+
 DEALT = ("tests/engine/test_random_graphs.py",)
 """Many seeds of one test, of which the short matrix gives each vendor about half."""
 
 SLOW = (
-    "tests/chaos/",
     "tests/release/",
+    "tests/chaos/",
     "tests/browser/",
     "tests/project/test_demo.py",
     "tests/engine/test_random_graphs.py",
@@ -69,7 +74,9 @@ def full_setups(test, marks):
 
 
 def short_setups(test, marks, installed):
-    """Those of `full_setups` that the short matrix keeps. It never drops a test that this machine can run."""
+    """Those of `full_setups` that the short matrix keeps. A test whose database is missing moves to another."""
+    if test.startswith(FULL_ONLY):
+        return set()
     possible = full_setups(test, marks) & installed
     wanted = set(SHORT[max((path for path in SHORT if test.startswith(path)), key=len, default="tests/")])
     if test.startswith(DEALT):
