@@ -38,8 +38,11 @@ SHORT = {
 }
 """Where the short matrix runs a test. Whatever builds SQL of its own, or takes locks, belongs on both vendors."""
 
-FULL_ONLY = ("tests/chaos/test_chaos.py::test_the_chaos_command_fails_without_the_fence",)
-"""Slow tests of the test tools themselves."""
+FULL_ONLY = (
+    "tests/chaos/test_chaos.py::test_the_chaos_command_fails_without_the_fence",
+    "tests/release/test_install.py::test_a_refund_is_approved_in_the_inbox_and_paid_by_a_worker[git_url]",
+)
+"""Each takes about a minute, and repeats a test that the short matrix keeps with one thing changed."""
 
 DEALT = ("tests/engine/test_random_graphs.py",)
 """Many seeds of one test, of which the short matrix gives each vendor about half."""
