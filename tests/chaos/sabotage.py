@@ -27,7 +27,7 @@ def take(name):
 
 
 def die_if_armed(name):
-    """A step kills its own worker, because django-q2 does not recover from the death of an idle one."""
+    """A step kills its own worker, so that it dies with work in flight."""
     if take(name):
         os.kill(os.getpid(), signal.SIGKILL)
 
