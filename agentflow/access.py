@@ -9,9 +9,13 @@ from django.core.exceptions import ValidationError
 from django.db.models import Exists, OuterRef, QuerySet
 
 from agentflow import reviews
+from agentflow.conf import setting
 from agentflow.models import Checkpoint, PendingResponse, Run, Tag, audience
 from agentflow.models.audience import in_scope
+from agentflow.models.planner import spelled_out
 from agentflow.models.run import UNFINISHED
+
+_FEW = 1000
 
 
 def may(user: Any, codename: str) -> bool:
@@ -41,7 +45,7 @@ def own_responses(user: Any) -> QuerySet[PendingResponse]:
     """The responses that were ever put to this user, less those asked when the user was already barred."""
     if not audience.is_active(user):
         return PendingResponse.objects.none()
-    return responses(user).filter(audience.addressed_to(user, ever=True) | audience.decided_by(user))
+    return responses(user).filter(audience.decided_by(user) | audience.addressed_to(user, ever=True))
 
 
 def decided(user: Any) -> QuerySet[PendingResponse]:
@@ -51,6 +55,20 @@ def decided(user: Any) -> QuerySet[PendingResponse]:
     return responses(user).filter(audience.done_with(user))
 
 
+def few_responses(user: Any) -> set[Any] | None:
+    """Ids that include all of `own_responses`, or None if there are too many to fetch.
+
+    A list in order of time soon fills its page for a user with many, but would be read to its end for one with few.
+    """
+    found: set[Any] = set()
+    for rows in audience.mentions(user):
+        ids = rows.values_list("pending", flat=True)[:_FEW]
+        found.update(ids)
+        if len(ids) == _FEW:
+            return None
+    return found
+
+
 def waiting(user: Any) -> QuerySet[PendingResponse]:
     """The responses that this user may answer now."""
     return reviews.waiting_for(user).filter(in_scope(user, "root"))
@@ -58,20 +76,22 @@ def waiting(user: Any) -> QuerySet[PendingResponse]:
 
 def neighbours(run: Run) -> QuerySet[Run]:
     """The other runs that hold this run's thread, or that it may remember."""
-    others = Run.objects.filter(graph=run.graph, thread=run.thread, parent=None).exclude(pk=run.pk)
-    return others.filter(released=False, status__in=(*UNFINISHED, "completed"))
+    others = Run.objects.filter(graph=run.graph, thread=run.thread, depth=0).exclude(pk=run.pk)
+    return others.filter(released=False, status__in=spelled_out((*UNFINISHED, "completed")))
 
 
 def bar_to_sharing(user: Any, sharing: QuerySet[Run]) -> Literal["permission", "scope"] | None:
     """What keeps a user from sharing a thread with these runs. Someone else's need `change_run`, and to be in scope."""
-    theirs = sharing.exclude(started_by=user.pk)
+    starters = sharing.order_by("started_by_id").values_list("started_by_id")
+    if {starters.first(), starters.last()} <= {None, (user.pk,)}:  # anyone else, or nobody, sorts to one end
+        return None
     if not may(user, "change_run"):
-        return "permission" if theirs.exists() else None
-    return "scope" if any_hidden(user, theirs) else None
+        return "permission"
+    return "scope" if any_hidden(user, sharing.exclude(started_by=user.pk)) else None
 
 
 def any_hidden(user: Any, among: QuerySet[Run]) -> bool:
-    return among.filter(~Exists(runs(user).filter(pk=OuterRef("pk")))).exists()
+    return bool(setting("VISIBLE_RUNS")) and among.filter(~Exists(runs(user).filter(pk=OuterRef("pk")))).exists()
 
 
 def active_users(usernames: Iterable[str]) -> dict[str, Any]:

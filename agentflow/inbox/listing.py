@@ -1,11 +1,14 @@
 """The inbox's two lists."""
 
 from collections import Counter
+from contextlib import suppress
 from typing import Any
 from urllib.parse import urlencode
+from uuid import UUID
 
 from django.core.paginator import Paginator
-from django.db.models import Count, F, Q, QuerySet
+from django.db.models import F, OuterRef, Q, QuerySet
+from django.db.models.functions import Coalesce
 from django.http import HttpRequest, HttpResponse
 from django.utils import timezone
 from django.utils.translation import gettext as _
@@ -13,21 +16,20 @@ from django.views.decorators.http import require_safe
 
 from agentflow import access
 from agentflow.display import words
+from agentflow.graph.registry import GRAPHS
 from agentflow.inbox import question, sites
-from agentflow.models import PendingResponse
+from agentflow.models import PendingResponse, audience
 from agentflow.models.decision import Decision
+from agentflow.models.planner import along_indexes, looked_up
 
 PAGE_SIZE = 25
+_MOST_COUNTED = 100
 Responses = QuerySet[PendingResponse]
 
 
 def waiting(user: Any) -> Responses:
     """The most urgent first."""
     return access.waiting(user).order_by(F("due_at").asc(nulls_last=True), "id")
-
-
-def _decided(user: Any) -> Responses:
-    return access.decided(user).order_by(F("closed_at").desc(nulls_first=True), "-id")
 
 
 def filters(request: HttpRequest) -> dict[str, str]:
@@ -56,24 +58,91 @@ def next_after(request: HttpRequest, pending: PendingResponse) -> Any:
         later = Q(due_at=None) | Q(due_at__gt=pending.due_at) | Q(due_at=pending.due_at, pk__gt=pending.pk)
     else:
         later = Q(due_at=None, pk__gt=pending.pk)
-    return others.filter(later).first() or others.first()
+    with along_indexes():
+        return others.filter(later).first() or others.first()
+
+
+def _waiting_page(request: HttpRequest, wanted: Q, total: int) -> tuple[list[UUID], dict[str, Any]]:
+    """The ids on the page, and what its pager needs."""
+    ids = waiting(request.user).filter(wanted).values_list("pk", flat=True)
+    paginator = Paginator(ids, PAGE_SIZE)
+    if not wanted:
+        vars(paginator)["count"] = total  # saves a pass over the list
+    page = paginator.get_page(request.GET.get("page"))
+    return list(page), {
+        "page": page,
+        "previous": {"page": page.number - 1} if page.has_previous() else None,
+        "next": {"page": page.number + 1} if page.has_next() else None,
+    }
+
+
+def _decided_page(request: HttpRequest, wanted: Q) -> tuple[list[UUID], dict[str, Any]]:
+    """Pages start from a neighbour's id, since a page number would cost all the rows before it."""
+    user, mark, back = request.user, None, "before" in request.GET
+    with suppress(ValueError):
+        mark = access.own_responses(user).filter(pk=UUID(request.GET.get("before" if back else "after", ""))).first()
+    found, few = access.decided(user), access.few_responses(user)
+    ids = _decided_beyond(found, wanted, few, mark, back=back) if mark else []
+    if not ids or (back and len(ids) <= PAGE_SIZE):  # a stale link, or the top of the list
+        mark, back = None, False
+        ids = _decided_beyond(found, wanted, few, None, back=False)
+    has_next = back or len(ids) > PAGE_SIZE
+    ids = ids[:PAGE_SIZE][:: -1 if back else 1]
+    return ids, {"previous": {"before": ids[0]} if mark else None, "next": {"after": ids[-1]} if has_next else None}
+
+
+def _decided_beyond(
+    found: Responses, wanted: Q, few: set[UUID] | None, mark: PendingResponse | None, *, back: bool
+) -> list[UUID]:
+    """A page and one more, going away from the mark. Open questions come first, then the last to be closed."""
+    beyond = "gt" if back else "lt"
+    still_open, closed = Q(closed_at=None), Q(closed_at__isnull=False)
+    if mark is None:
+        parts = [still_open, closed]
+    elif mark.closed_at is None:
+        parts = [still_open & Q((f"pk__{beyond}", mark.pk)), *([] if back else [closed])]
+    else:
+        past = Q((f"closed_at__{beyond}", mark.closed_at)) | Q((f"pk__{beyond}", mark.pk))
+        parts = [Q((f"closed_at__{beyond}e", mark.closed_at)) & past, *([still_open] if back else [])]
+    ids: list[UUID] = []
+    for part in parts:
+        rows = found.filter(part, wanted)
+        if few is None:
+            rows = rows.order_by("closed_at", "id")
+        else:  # the subquery and the function keep the database off the indexes of times, which hold everyone's
+            rows = PendingResponse.objects.filter(looked_up(rows.filter(pk=OuterRef("pk"))), pk__in=few)
+            rows = rows.order_by(Coalesce("closed_at", None), "id")
+        ids += (rows if back else rows.reverse()).values_list("pk", flat=True)[: PAGE_SIZE + 1 - len(ids)]
+    return ids
+
+
+def _count_decided(user: Any) -> tuple[int, bool]:
+    """How many, and whether counting stopped there."""
+    is_decided = looked_up(access.decided(user).filter(pk=OuterRef("pending")))
+    found: set[UUID] = set()
+    for rows in audience.mentions(user):
+        ids = rows.filter(is_decided).values_list("pending", flat=True)[: _MOST_COUNTED + 1]
+        found.update(ids)
+        if len(ids) > _MOST_COUNTED:
+            return min(len(found), _MOST_COUNTED), True
+    return len(found), False
 
 
 @sites.for_staff
 @require_safe
 def inbox(request: HttpRequest) -> HttpResponse:
     tab = "decided" if request.GET.get("tab") == "decided" else "waiting"
-    lists, chosen = {"waiting": waiting(request.user), "decided": _decided(request.user)}, filters(request)
-    # Each pass over a long list is slow, so one gives the tab's count, its workflows and the number that match.
-    grouped = lists[tab].order_by().values_list("graph")
-    tallies = list(grouped.annotate(Count("pk"), matches=Count("pk", filter=_matching(chosen) or None)))
-    total = sum(count for _graph, count, _matches in tallies)
-    counts = {name: total if name == tab else found.count() for name, found in lists.items()}
-    paginator = Paginator(lists[tab].filter(_matching(chosen)).values_list("pk", flat=True), PAGE_SIZE)
-    vars(paginator)["count"] = sum(matches for _graph, _count, matches in tallies)
-    page = paginator.get_page(request.GET.get("page"))
-    rows = PendingResponse.objects.annotate(fork_label=F("run__fork_label")).defer("shown").in_bulk(list(page))
-    made = Decision.objects.filter(pending__in=list(rows)).values_list("pending", "username")
+    chosen = filters(request)
+    with along_indexes():
+        tallies = Counter(waiting(request.user).values_list("graph", flat=True))
+        decided, is_capped = _count_decided(request.user)
+        if tab == "decided":
+            page, pager = _decided_page(request, _matching(chosen))
+        else:
+            page, pager = _waiting_page(request, _matching(chosen), tallies.total())
+        rows = PendingResponse.objects.annotate(fork_label=F("run__fork_label")).defer("shown").in_bulk(page)
+        decisions = Decision.objects.filter(pending__in=page).order_by("pending_id", "id")
+        made = list(decisions.values_list("pending", "username"))
     approvals, last, now = Counter(pk for pk, _name in made), dict(made), timezone.now()
     items = [
         {
@@ -89,13 +158,17 @@ def inbox(request: HttpRequest) -> HttpResponse:
         }
         for pending in (rows[pk] for pk in page if pk in rows)
     ]
-    workflows = sorted({*(graph for graph, _count, _matches in tallies), *filter(None, [chosen.get("workflow")])})
+    # Finding every workflow that a user has decided in would take the whole list.
+    offered = tallies if tab == "waiting" else [*GRAPHS, *(pending.graph for pending in rows.values())]
+    workflows = sorted({*offered, *filter(None, [chosen.get("workflow")])})
+    kept = {"tab": tab, **chosen} if tab == "decided" else chosen
     context = {
         "title": _("Inbox"),
         "tab": tab,
-        "counts": counts,
+        "counts": {"waiting": tallies.total(), "decided": decided, "is_capped": is_capped},
         "items": items,
-        "page": page,
+        "page": pager.get("page"),
+        "links": {way: f"?{urlencode(kept | pager[way])}" for way in ("previous", "next") if pager[way]},
         "chosen": chosen,
         "query": query(request),
         "workflows": [(name, words.label(name)) for name in workflows],

@@ -23,6 +23,7 @@ class Assignee(models.Model):
         default_permissions = ()
         indexes = (
             models.Index(name="agentflow_assignee_of", fields=["pending", "current", "user", "group", "by_permission"]),
+            models.Index(name="agentflow_assignee_anyone", fields=["pending"], condition=models.Q(by_permission=True)),
         )
 
     def __str__(self) -> str:

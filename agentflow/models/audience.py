@@ -1,14 +1,13 @@
 """Who may answer which questions, as queries.
 
-For a list that is counted or sorted, combine these with AND alone. PostgreSQL cannot make a join of a subquery under
-OR or NOT IN: past `work_mem` it searches an IN list anew for each row, and it prices an EXISTS so high that JIT
-compiles it, for far longer than it would take to run.
+Each test starts from one question and looks up its few rows. As a join it could start from the user's rows instead,
+which for a busy user or group are the whole history.
 """
 
 from typing import Any
 
 from django.contrib.auth import get_user_model
-from django.db.models import BooleanField, Exists, ExpressionWrapper, OuterRef, Q, QuerySet
+from django.db.models import BooleanField, Case, Exists, ExpressionWrapper, OuterRef, Q, QuerySet, When
 from django.utils.module_loading import import_string
 
 from agentflow.conf import setting
@@ -17,6 +16,7 @@ from agentflow.models.base import alias
 from agentflow.models.decision import Decision
 from agentflow.models.editor import Editor
 from agentflow.models.pending import PendingResponse
+from agentflow.models.planner import looked_up
 from agentflow.models.run import Run
 
 ANSWER = "agentflow.answer_pendingresponse"
@@ -45,8 +45,25 @@ def addressed_to(user: Any, *, ever: bool = False) -> Q:
         named |= Q(group__in=user.groups.values("name").using(alias()))
     if has_perm(user, ANSWER):
         named |= Q(by_permission=True)
-    assignees = Assignee.objects.filter(named, pending=OuterRef("pk"))
-    return Q(Exists(assignees if ever else assignees.filter(current=True))) & not_barred(user, ever=ever)
+    # The CASE and the order leave the question's own index as the only way in.
+    is_named = Case(When(named if ever else named & Q(current=True), then=True), default=False)
+    assignees = Assignee.objects.filter(is_named, pending=OuterRef("pk")).order_by("-current")
+    return looked_up(assignees) & not_barred(user, ever=ever)
+
+
+def mentions(user: Any) -> list[QuerySet[Any]]:
+    """The rows whose `pending` this active user decided or was asked. Each queryset has an index of its own."""
+    # A range in order, since SQLite scans the table for an equality if its statistics show few distinct values.
+    found: list[QuerySet[Any]] = [
+        Decision.objects.filter(by__gte=user.pk, by__lte=user.pk).order_by("by_id"),
+        Assignee.objects.filter(user__gte=user.pk, user__lte=user.pk).order_by("user_id"),
+    ]
+    if hasattr(user, "groups"):
+        names = list(user.groups.using(alias()).values_list("name", flat=True))
+        found.append(Assignee.objects.filter(group__in=names).order_by("group"))
+    if has_perm(user, ANSWER):
+        found.append(Assignee.objects.filter(by_permission=True))
+    return found
 
 
 def not_barred(user: Any, *, ever: bool = False) -> Q:
@@ -57,15 +74,13 @@ def not_barred(user: Any, *, ever: bool = False) -> Q:
     return ~Q(allow_starter=False, started_by=user.pk) & Q(~Exists(edited))
 
 
-def decided_by(user: Any) -> Exists:
-    return Exists(Decision.objects.filter(pending=OuterRef("pk"), by=user.pk))
+def decided_by(user: Any) -> Q:
+    return looked_up(Decision.objects.filter(pending=OuterRef("pk"), by=user.pk).order_by())
 
 
 def done_with(user: Any) -> Q:
     """Questions that this active user has decided, or that were once put to them and are settled."""
-    settled = PendingResponse.objects.filter(addressed_to(user, ever=True), status__in=("answered", "expired"))
-    decided = Decision.objects.filter(by=user.pk).order_by()
-    return Q(pk__in=settled.values("pk").union(decided.values("pending"), all=True))
+    return decided_by(user) | (Q(status__in=("answered", "expired")) & addressed_to(user, ever=True))
 
 
 def users_have(*names: str) -> bool:

@@ -62,6 +62,10 @@ class PendingResponse(models.Model):
         indexes = (
             models.Index(name="agentflow_response_status", fields=["status", "created_at"]),
             models.Index(name="agentflow_response_urgent", fields=["status", "due_at", "id"]),
+            models.Index(name="agentflow_response_by_status", fields=["status", "id"]),
+            models.Index(name="agentflow_response_by_graph", fields=["graph", "status", "id"]),
+            models.Index(name="agentflow_response_closed", fields=["closed_at", "id"]),
+            models.Index(name="agentflow_response_closed_in", fields=["graph", "closed_at", "id"]),
         )
         constraints = (
             models.UniqueConstraint(name="agentflow_response_one_open", fields=["run"], condition=Q(status="open")),

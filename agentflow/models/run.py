@@ -5,6 +5,7 @@ from uuid import UUID
 from django.conf import settings
 from django.db import models
 from django.db.models import Q
+from django.db.models.functions import Length
 from django.utils.translation import gettext_lazy as _
 
 from agentflow.graph.nodes import END
@@ -125,10 +126,34 @@ class Run(models.Model):
             models.Index(name="agentflow_run_due", fields=["queue", "due"], condition=Q(due__isnull=False)),
             models.Index(name="agentflow_run_due_in_tree", fields=["root", "due"], condition=Q(due__isnull=False)),
             models.Index(name="agentflow_run_status", fields=["status", "graph", "structure", "parent"]),
+            # The lists' filters, in the lists' order.
+            models.Index(name="agentflow_run_by_thread", fields=["thread", "id"], condition=Q(parent__isnull=True)),
+            models.Index(name="agentflow_run_by_graph", fields=["graph", "id"], condition=Q(parent__isnull=True)),
+            models.Index(name="agentflow_run_by_status", fields=["status", "id"], condition=Q(parent__isnull=True)),
+            # A turn on a thread reads only the ends of these, however long the thread is.
             models.Index(
-                name="agentflow_run_thread",
-                fields=["thread", "graph", "released", "status"],
-                condition=Q(parent__isnull=True),
+                name="agentflow_run_holders",
+                fields=["thread", "graph", "position", "id"],
+                condition=Q(parent__isnull=True, released=False, status__in=UNFINISHED),
+            ),
+            models.Index(
+                name="agentflow_run_memory",
+                fields=["thread", "graph", "status", "ended_at", "id"],
+                condition=Q(parent__isnull=True, released=False, ended_at__isnull=False),
+            ),
+            models.Index(
+                name="agentflow_run_sharers",
+                fields=["thread", "graph", "started_by"],
+                # Top-level by `depth`, or the queries meant for the two above could take this one, and sort it.
+                condition=Q(depth=0, released=False, status__in=(*UNFINISHED, "completed")),
+            ),
+            models.Index(
+                "thread",
+                "graph",
+                Length("fork_label"),
+                "fork_label",
+                name="agentflow_run_forks",
+                condition=Q(parent__isnull=True) & ~Q(fork_label="a"),
             ),
             models.Index(name="agentflow_run_newest", fields=["created_at"], condition=Q(parent__isnull=True)),
             models.Index(name="agentflow_run_children", fields=["parent", "status"], condition=Q(parent__isnull=False)),

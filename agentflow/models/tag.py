@@ -26,6 +26,10 @@ class Tag(models.Model):
         verbose_name_plural = _("tags")
         base_manager_name = "objects"
         default_permissions = ()
+        indexes = (
+            models.Index(name="agentflow_tag_by_graph", fields=["graph", "id"]),
+            models.Index(name="agentflow_tag_by_thread", fields=["thread", "id"]),
+        )
         constraints = (models.UniqueConstraint(name="agentflow_tag_version", fields=["thread", "graph", "version"]),)
 
     def __str__(self) -> str:

@@ -1,11 +1,15 @@
+import re
 from datetime import timedelta
+from uuid import uuid4
 
 import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
-from agentflow import reviews, runs
+from agentflow import access, reviews, runs
+from agentflow.inbox import listing
+from agentflow.models import PendingResponse
 from tests.inbox.flows import refunds
 from tests.inbox.reading import read
 from tests.support.factories import StaffFactory, SuperuserFactory, UserFactory
@@ -73,6 +77,52 @@ def test_a_full_page_takes_no_more_queries_than_one_row(client, manager):
     assert len(many) == expected
     assert first.count("Refund $") == 25
     assert read(client, INBOX, page=99).text().count("Refund $") == 2
+
+
+def walk(client, url, way):
+    """The amounts on each page, following the pager one way, and the last page's address."""
+    pages = []
+    while True:
+        page = read(client, url)
+        pages.append([int(amount) for amount in re.findall(r"Refund \$(\d+)", page.text())])
+        links = [link["href"] for link in page.all("a") if link.get("rel") == way]
+        if not links:
+            return pages, url
+        url = INBOX + links[0]
+
+
+@pytest.mark.parametrize("few", [1, 1000], ids=["a user with many", "a user with few"])
+def test_decided_pages_both_ways_from_open_approvals_to_the_earliest_decision(client, manager, monkeypatch, few):
+    monkeypatch.setattr(access, "_FEW", few)
+    monkeypatch.setattr(listing, "PAGE_SIZE", 2)
+    graph, seconded = refunds(), refunds("seconded", quorum=2)
+    asked = {amount: question(graph, amount) for amount in range(1, 7)}
+    for amount in (6, 1, 2, 3, 5, 4):
+        reviews.answer(asked[amount], by=manager if amount % 2 else None)
+    asked[1].refresh_from_db()
+    PendingResponse.objects.filter(pk__in=[asked[2].pk, asked[3].pk]).update(closed_at=asked[1].closed_at)
+    for amount in (7, 8, 9):
+        reviews.answer(question(seconded, amount), by=manager)
+
+    pages, last = walk(client, f"{INBOX}?tab=decided", "next")
+    assert pages == [[9, 8], [7, 4], [5, 3], [2, 1], [6]]
+    assert walk(client, last, "prev")[0] == pages[::-1]
+    assert walk(client, f"{INBOX}?tab=decided&workflow=seconded", "next")[0] == [[9, 8], [7]]
+
+
+@pytest.mark.parametrize("query", [{"page": 3}, {"after": "\x00"}, {"before": ""}, {"after": uuid4()}])
+def test_an_old_or_broken_link_into_decided_opens_its_first_page(client, manager, query):
+    reviews.answer(question(refunds(), 1), by=manager)
+    assert "Refund $1?" in read(client, INBOX, tab="decided", **query).text()
+
+
+@pytest.mark.parametrize(("decided", "shown"), [(2, "Decided 2 "), (3, "Decided 2+ ")])
+def test_the_count_of_decided_questions_says_where_it_stops(client, manager, monkeypatch, decided, shown):
+    monkeypatch.setattr(listing, "_MOST_COUNTED", 2)
+    graph = refunds()
+    for amount in range(decided):
+        reviews.answer(question(graph, amount), by=manager)
+    assert shown in read(client, INBOX).text()
 
 
 def test_visible_runs_narrows_the_list_and_hides_the_review(client, manager, colleague, settings):

@@ -1,8 +1,11 @@
 """The questions that runs wait on."""
 
+from contextlib import nullcontext
 from typing import Any
 
 from django.contrib.auth.models import Group
+from django.db.models import Prefetch, QuerySet
+from django.db.models.functions import Lower
 from rest_framework.request import Request
 from rest_framework.response import Response
 
@@ -13,15 +16,33 @@ from agentflow.api.errors import invalid
 from agentflow.api.outputs import PendingReceipt, PendingResponse, PendingResult
 from agentflow.graph.registry import find_plan
 from agentflow.graph.review import REJECT
+from agentflow.models.decision import Decision
+from agentflow.models.planner import along_indexes
 
 
 class Questions(View):
     @Route("pending_list", SIGNED_IN, PendingResponse, many=True, query=inputs.PendingFilter)
     def get(self, request: Request) -> Response:
         """The questions that you may answer now, oldest first."""
-        found = access.own_responses(request.user) if "status" in self.given else access.waiting(request.user)
-        found = found.filter(**self.filters(graph="graph", thread="run__thread", key="key", status="status"))
-        return paging.page(request, PendingResponse, PendingResponse.rows(found), newest_first=False)
+        user, status = request.user, self.given.get("status")
+        filters = self.filters(graph="graph", thread="root__thread", key="key")
+        if is_one_thread := "thread" in self.given:  # best read from its runs, and then sorted
+            filters["root__parent"] = None
+        decisions = Prefetch("decisions", Decision.objects.order_by("pending_id", "id"))
+        with nullcontext() if is_one_thread else along_indexes():
+            found = _ever_asked(user, status, is_one_thread) if status else access.waiting(user)
+            rows = found.filter(**filters).select_related("run").prefetch_related(decisions)
+            return paging.page(request, PendingResponse, rows, newest_first=False)
+
+
+def _ever_asked(user: Any, status: str, is_one_thread: bool) -> QuerySet[Any]:
+    found = access.own_responses(user)
+    if not is_one_thread:
+        if (few := access.few_responses(user)) is None:
+            return found.filter(status=status)
+        found = found.filter(pk__in=few)
+    # The function keeps the database off the index of statuses, which leads through everyone else's questions.
+    return found.alias(plain=Lower("status")).filter(plain=status)
 
 
 class Question(View):

@@ -1,6 +1,5 @@
 """The queries about who may answer: what they find, and how PostgreSQL runs them."""
 
-import json
 import random
 from typing import NamedTuple
 from uuid import UUID
@@ -15,7 +14,7 @@ from agentflow.graph.registry import GRAPHS
 from agentflow.models import audience
 from agentflow.models.unanswerable import _without_jit, unanswerable
 from tests.inbox.flows import asking, refunds
-from tests.support.factories import SuperuserFactory, UserFactory
+from tests.support.factories import UserFactory
 
 pytestmark = pytest.mark.django_db
 GROUPS = ["a", "b", "c"]
@@ -165,21 +164,6 @@ def test_a_user_manager_that_repeats_people_does_not_make_one_person_a_crowd(mon
     for name, assign in (("grouped", "a"), ("unassigned", None)):
         runs.invoke(refunds(name, assign=assign, allow_starter=False), {"amount": 1}, by=starter)
     assert len(unanswerable(None, 5)) == 2
-
-
-def tables_in_subplans(plan, is_inside=False):
-    is_inside = is_inside or plan.get("Parent Relationship") == "SubPlan"
-    if is_inside and "Relation Name" in plan:
-        yield plan["Relation Name"]
-    for child in plan.get("Plans", ()):
-        yield from tables_in_subplans(child, is_inside)
-
-
-@pytest.mark.postgres
-@pytest.mark.parametrize("listed", [access.waiting, access.decided])
-def test_the_inboxs_lists_are_joins_so_that_their_time_has_no_cliff(listed):
-    plan = json.loads(listed(SuperuserFactory()).explain(format="json"))[0]["Plan"]
-    assert set(tables_in_subplans(plan)) == {"auth_group", "auth_user_groups"}
 
 
 def test_the_query_that_visits_each_question_counts_nothing():
