@@ -11,6 +11,7 @@ from agentflow.engine import db
 from agentflow.engine.commands import answering, arguments
 from agentflow.engine.execution.context import refuse_own_thread
 from agentflow.engine.state import reviews
+from agentflow.engine.tree import threads
 from agentflow.engine.tree.transaction import Tree, locked
 from agentflow.engine.waits import questions, upgrade
 from agentflow.errors import Conflict, InvalidAnswer, InvalidGraph, NotAllowed
@@ -33,9 +34,9 @@ def waiting_for(user: Any) -> QuerySet[PendingResponse]:
 def get(graph: Graph | str, thread: str, key: str) -> PendingResponse:
     """The open response with this key on this thread, or else the latest one."""
     name, cleaned = arguments.name_of(graph), arguments.checked_key(thread, "thread")
-    on_thread = Run.objects.filter(graph=name, thread=cleaned, parent=None)
-    found = PendingResponse.objects.filter(root__in=on_thread, key=db.clean(key)).order_by("-created_at", "-id")
-    still_open = list(found.filter(status="open")[:2])
+    asked = PendingResponse.objects.filter(key=db.clean(key)).order_by("-created_at", "-id")
+    found = asked.filter(root__in=threads.runs_on(name, cleaned))
+    still_open = list(asked.filter(root__in=threads.holders(name, cleaned), status="open")[:2])
     if len(still_open) > 1:
         raise Conflict(f"Several questions with the key {key!r} are open on thread {thread!r}. Use run.pending.")
     if latest := still_open[0] if still_open else found.first():

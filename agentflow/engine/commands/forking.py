@@ -1,10 +1,10 @@
 """Starts a new run from a checkpoint of another."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
+from django.db.models.functions import Length
 from django.utils import timezone
 
 from agentflow.engine.commands.editing import note_editor, plan_change
@@ -39,8 +39,7 @@ _COPIED = (
 def fork(source: Tree, run: Run, checkpoint: Checkpoint, changes: Any) -> Run:
     """Copies the line from the top-level run down to the checkpoint's, with their siblings as they stand."""
     line = [*reversed(list(source.ancestors(run))), run]
-    label = _label_after(threads.runs_on(run.graph, run.thread).values_list("fork_label", flat=True).distinct())
-    root = _copy(line[0], None, fork_label=label, ancestor_id=source.root.pk)
+    root = _copy(line[0], None, fork_label=_next_label(run), ancestor_id=source.root.pk)
     root.position = 0
     tree = Tree(root, source.by)
     copy = root
@@ -60,9 +59,10 @@ def fork(source: Tree, run: Run, checkpoint: Checkpoint, changes: Any) -> Run:
     return root
 
 
-def _label_after(labels: Iterable[str]) -> str:
+def _next_label(run: Run) -> str:
     """b, c, ... z, aa, ab, ..."""
-    last = max(labels, key=lambda label: (len(label), label), default="a")
+    labels = threads.runs_on(run.graph, run.thread).exclude(fork_label="a").values_list("fork_label", flat=True)
+    last = labels.order_by(Length("fork_label"), "fork_label").last() or "a"
     stem = last.rstrip("z")
     return (stem[:-1] + chr(ord(stem[-1]) + 1) if stem else "a") + "a" * (len(last) - len(stem))
 

@@ -5,8 +5,7 @@ from datetime import datetime
 from typing import Any
 from uuid import UUID
 
-from django.db.models import Q, Window
-from django.db.models.functions import RowNumber
+from django.db.models import OuterRef, Q, Subquery
 
 from agentflow.engine import db
 from agentflow.models import Checkpoint, PendingResponse, Run, Tag
@@ -14,6 +13,7 @@ from agentflow.models.assignee import Assignee
 from agentflow.models.decision import Decision
 from agentflow.models.editor import Editor
 from agentflow.models.event import Event
+from agentflow.models.planner import along_indexes
 from agentflow.models.start_key import StartKey
 
 BATCH = 200
@@ -35,9 +35,13 @@ def prune(before: datetime, keep_tags: int, *, dry_run: bool) -> Iterator[int]:
     old = Run.objects.filter(parent=None, released=True, ended_at__lt=before).order_by("-created_at", "-id")
     spared: set[UUID] = set()  # what a dry run would have deleted, of the runs that keep others alive
     after = Q()
-    while rows := list(old.filter(after).values_list("created_at", "pk", "graph", "thread", "ancestor")[:BATCH]):
+    while True:
+        with along_indexes():
+            rows = list(old.filter(after).values_list("created_at", "pk", "graph", "thread", "ancestor")[:BATCH])
+        if not rows:
+            return
         after = Q(created_at__lte=rows[-1][0]) & (Q(created_at__lt=rows[-1][0]) | Q(pk__lt=rows[-1][1]))
-        with db.writing():
+        with db.writing(), along_indexes():
             # A fork locks its source too, so it is either seen below or finds the source gone.
             batch = Run.objects.filter(pk__in=[row[1] for row in rows])
             free = set(batch.select_for_update(skip_locked=True).values_list("pk", flat=True))
@@ -68,6 +72,9 @@ def _kept_tags(rows: list[Any], count: int) -> set[UUID]:
     """The runs that hold the latest tags of these runs' threads."""
     if not count:
         return set()
-    tags = Tag.objects.filter(thread__in={row[3] for row in rows}, graph__in={row[2] for row in rows})
-    ranked = tags.annotate(rank=Window(RowNumber(), partition_by=["graph", "thread"], order_by="-version"))
-    return set(ranked.filter(rank__lte=count).values_list("run", flat=True))
+    tags = list(Tag.objects.filter(run__in=[row[1] for row in rows]).only("graph", "thread", "version", "run"))
+    latest = Tag.objects.filter(graph=OuterRef("graph"), thread=OuterRef("thread")).order_by("-version")
+    one_each = Tag.objects.filter(pk__in={(tag.graph, tag.thread): tag.pk for tag in tags}.values())
+    found = one_each.values_list("graph", "thread", Subquery(latest.values("version")[count - 1 : count]))
+    oldest_kept = {(graph, thread): version or 0 for graph, thread, version in found}
+    return {tag.run_id for tag in tags if tag.version >= oldest_kept.get((tag.graph, tag.thread), 0)}

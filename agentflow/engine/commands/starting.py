@@ -6,7 +6,6 @@ import time
 from decimal import Decimal
 from typing import Any
 
-from django.db.models import Max
 from django.utils import timezone
 
 from agentflow.engine import db
@@ -79,7 +78,7 @@ def _create(tree: Tree, plan: Plan, transients: dict[str, Any], *, in_line: bool
     run.structure_id = upgrade.store_structure(tree, plan)
     tree.add(run)
     if in_line:
-        last = threads.holders(run.graph, run.thread).aggregate(last=Max("position"))["last"]
+        last = threads.holders(run.graph, run.thread).values_list("position", flat=True)[0]
         tree.set(run, reason=threads.IN_LINE, position=last + 1)
     else:
         try:
@@ -113,11 +112,13 @@ def _make_room(run: Run, if_busy: str, by: Any) -> Run | None:
     lock_thread(run.graph, run.thread)
     holders = threads.holders(run.graph, run.thread)
     if if_busy == "replace":
-        for holder in holders.order_by("-position"):  # from the back, so that none gets its turn
+        for holder in holders:  # from the back, so that none gets its turn
             with locked(holder, by) as (tree, current):
                 status.end(tree, current, "cancelled", f"Replaced by run {run.pk}")
         return None
     newest = holders.first()
+    if newest and newest.position and (fork := holders.filter(position=0).first()):  # a fork does not join the line
+        newest = max(newest, fork, key=lambda holder: holder.created_at)
     if newest and if_busy == "reject":
         raise ThreadBusy(
             f"Thread {run.thread!r} of {run.graph!r} is held by run {newest.pk}, which is {newest.status}. "

@@ -110,8 +110,8 @@ def remembered(run: Run) -> Run | None:
     """The run whose state a new one on a `release=False` thread continues from."""
     if not run._options.keep:
         return None
-    thread = Run.objects.filter(graph=run.graph, thread=run.thread, parent=None)
-    return thread.filter(released=False, status="completed").order_by("-ended_at", "-id").first()
+    thread = Run.objects.filter(graph=run.graph, thread=run.thread, parent=None, released=False)
+    return thread.filter(status="completed", ended_at__isnull=False).order_by("-ended_at", "-id").first()
 
 
 def is_current(visit: Visit) -> bool:

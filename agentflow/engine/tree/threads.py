@@ -9,14 +9,15 @@ from agentflow.engine import db
 from agentflow.engine.queue import broker
 from agentflow.engine.tree.transaction import Tree
 from agentflow.models import Run, Tag
+from agentflow.models.planner import spelled_out
 from agentflow.models.run import BEGIN, UNFINISHED
 
 IN_LINE = "Waiting for the run ahead of it on its thread"
 _STANDING = f"""
 SELECT (SELECT MAX(version) FROM agentflow_tag WHERE graph = %s AND thread = %s),
-       (SELECT id FROM agentflow_run
-        WHERE graph = %s AND thread = %s AND parent_id IS NULL AND released = %s AND status IN {UNFINISHED} AND id <> %s
-        ORDER BY phase = '{BEGIN}', position LIMIT 1)"""
+       (SELECT CASE WHEN status = 'queued' THEN id END FROM agentflow_run
+        WHERE graph = %s AND thread = %s AND parent_id IS NULL AND NOT released AND status IN {UNFINISHED} AND id <> %s
+        ORDER BY position LIMIT 1)"""
 
 
 def runs_on(graph: str, thread: str) -> QuerySet[Run]:
@@ -24,8 +25,12 @@ def runs_on(graph: str, thread: str) -> QuerySet[Run]:
 
 
 def holders(graph: str, thread: str) -> QuerySet[Run]:
-    """The runs that keep the thread busy, newest first."""
-    return runs_on(graph, thread).filter(released=False, status__in=UNFINISHED).order_by("-created_at", "-id")
+    """The runs that keep the thread busy, from the back of the line.
+
+    A run joins behind all of these and a fork takes position 0, so whichever have begun are at the front.
+    """
+    found = runs_on(graph, thread).filter(released=False, status__in=spelled_out(UNFINISHED))
+    return found.order_by("-position", "-id")
 
 
 def leave(tree: Tree, *, release: bool) -> None:
@@ -33,7 +38,7 @@ def leave(tree: Tree, *, release: bool) -> None:
     run = tree.root
     if run.status == "failed" and not release:
         return
-    params = [run.graph, run.thread, run.graph, run.thread, False, db.table(Run).param("id", run.pk)]
+    params = [run.graph, run.thread, run.graph, run.thread, db.table(Run).param("id", run.pk)]
     [(version, first)] = db.query(_STANDING, params)
     if release or run.head_id is None:
         tree.set(run, released=True)
@@ -42,6 +47,6 @@ def leave(tree: Tree, *, release: bool) -> None:
         outcome = {"outcome": run.status, "error": run.error, "reason": run.reason}
         tree.insert(Tag, {**place, **outcome, "run_id": run.pk, "checkpoint_id": run.head_id})
     if first:
-        in_line = Run.objects.filter(pk=first, phase=BEGIN, status="queued", due=None)
+        in_line = Run.objects.filter(pk=first, phase=BEGIN, due=None)
         if in_line.update(due=time.time(), reason=""):
             tree.after_commit(broker.request, "")

@@ -273,3 +273,13 @@ def test_a_released_failure_on_a_remembering_thread_is_tagged_with_its_error():
     say("a")
     runs.release(say("boom"))
     assert (runs.tag("flow", "t").error, say("b").status) == ("ValueError: boom", "completed")
+
+
+def test_join_gives_the_newest_holder_whether_it_is_in_line_or_a_fork():
+    graph = flow(ask())
+    first = runs.invoke(graph, thread="t")
+    runs.start(graph, thread="t", if_busy="enqueue")
+    fork = runs.fork(first.head)
+    assert runs.start(graph, thread="t", if_busy="join") == fork
+    last = runs.start(graph, thread="t", if_busy="enqueue")
+    assert runs.start(graph, thread="t", if_busy="join") == last
