@@ -33,7 +33,7 @@ def waiting_for(user: Any) -> QuerySet[PendingResponse]:
 
 def get(graph: Graph | str, thread: str, key: str) -> PendingResponse:
     """The open response with this key on this thread, or else the latest one."""
-    name, cleaned = arguments.name_of(graph), arguments.checked_key(thread, "thread")
+    name, cleaned = arguments.name_of(graph), arguments.checked_key(thread, "thread") or ""
     asked = PendingResponse.objects.filter(key=db.clean(key)).order_by("-created_at", "-id")
     found = asked.filter(root__in=threads.runs_on(name, cleaned))
     still_open = list(asked.filter(root__in=threads.holders(name, cleaned), status="open")[:2])

@@ -123,6 +123,15 @@ def test_lists_read_no_more_of_a_long_history(analyse, client):
     assert_level(small, measure())
 
 
+def test_a_newcomer_reads_nothing_of_a_history_that_is_all_one_groups(analyse, client):
+    run = runs.invoke(flow(ask(assign="managers")))
+    reviews.answer(run.pending.get(), by=StaffFactory(groups=["managers"]))
+    copy(run, range(1, 3000))
+    analyse()
+    client.force_login(SuperuserFactory(groups=["interns"]))
+    assert rows_read(lambda: client.get(INBOX, {"tab": "decided"})) < 100
+
+
 @pytest.mark.parametrize("release", [True, False])
 def test_a_turn_on_a_long_thread_reads_what_the_first_did(analyse, client, release):
     graph, user = flow(ask(), inputs=["n"], release=release), StaffFactory(permissions=["add_run"])

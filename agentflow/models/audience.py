@@ -59,8 +59,8 @@ def mentions(user: Any) -> list[QuerySet[Any]]:
         Assignee.objects.filter(user__gte=user.pk, user__lte=user.pk).order_by("user_id"),
     ]
     if hasattr(user, "groups"):
-        names = list(user.groups.using(alias()).values_list("name", flat=True))
-        found.append(Assignee.objects.filter(group__in=names).order_by("group"))
+        names = user.groups.using(alias()).values_list("name", flat=True)
+        found += [Assignee.objects.filter(group__range=(name, name)).order_by("group") for name in names]
     if has_perm(user, ANSWER):
         found.append(Assignee.objects.filter(by_permission=True))
     return found
