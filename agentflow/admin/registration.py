@@ -11,6 +11,7 @@ from agentflow.display import words
 from agentflow.inbox import sites
 from agentflow.models import PendingResponse, Run, Tag
 from agentflow.models.notice import Notice
+from agentflow.models.planner import along_indexes
 
 
 def register(site: AdminSite) -> None:
@@ -41,7 +42,8 @@ def _with_our_pages(request: HttpRequest, site: AdminSite, found: list[Any]) -> 
         # The sidebar lists the apps on every page of the host's admin, where a query of ours has no place.
         if request.resolver_match and request.resolver_match.url_name in ("index", "app_list"):
             if not hasattr(request, "_agentflow_waiting"):
-                vars(request)["_agentflow_waiting"] = access.waiting(request.user).count()
+                with along_indexes():
+                    vars(request)["_agentflow_waiting"] = access.waiting(request.user).count()
             name = _("Inbox (%s waiting)") % words.number(vars(request)["_agentflow_waiting"])
         pages.append(_entry(name, "Inbox", inbox))
     ours = next((app for app in found if app["app_label"] == "agentflow"), None)

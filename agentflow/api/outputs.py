@@ -3,7 +3,6 @@
 from functools import lru_cache
 from typing import Any
 
-from django.db.models import QuerySet
 from rest_framework.serializers import BooleanField, CharField, FloatField, IntegerField, ListField, UUIDField
 from rest_framework.serializers import Serializer as BaseSerializer
 
@@ -95,10 +94,6 @@ class PendingResponse(Question):
     quorum = IntegerField(source="_terms.quorum")
     decisions = Decision(many=True)
     created_at = Moment()
-
-    @staticmethod
-    def rows(found: QuerySet[models.PendingResponse]) -> QuerySet[models.PendingResponse]:
-        return found.select_related("run").prefetch_related("decisions")
 
 
 class PendingReceipt(Output):

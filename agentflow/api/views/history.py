@@ -9,6 +9,7 @@ from agentflow.api.base import Route, View, find
 from agentflow.api.views.runs import result, run_for
 from agentflow.graph.registry import find_plan
 from agentflow.models import lineage
+from agentflow.models.planner import along_indexes
 
 
 class History(View):
@@ -43,4 +44,5 @@ class Tags(View):
     def get(self, request: Request) -> Response:
         """The tags that runs left on their threads, newest first."""
         found = access.tags(request.user).filter(**self.filters(graph="graph", thread="thread"))
-        return paging.page(request, outputs.Tag, found, newest_first=True)
+        with along_indexes():
+            return paging.page(request, outputs.Tag, found, newest_first=True)

@@ -8,6 +8,7 @@ from agentflow.api import inputs, outputs, paging, starting
 from agentflow.api.base import Route, View, find, require
 from agentflow.api.outputs import RunResult
 from agentflow.graph.registry import find_plan
+from agentflow.models.planner import along_indexes
 
 _CHANGE = ("change_run",)
 
@@ -28,7 +29,8 @@ class Runs(View):
         """The top-level runs, newest first."""
         filters = self.filters(graph="graph", status="status", thread="thread")
         found = access.runs(request.user).filter(parent=None, **filters).select_related("started_by")
-        return paging.page(request, outputs.Run, found, newest_first=True)
+        with along_indexes():
+            return paging.page(request, outputs.Run, found, newest_first=True)
 
     @Route(
         "runs_start",

@@ -13,6 +13,8 @@ from agentflow.models.assignee import Assignee
 from agentflow.models.decision import Decision
 from agentflow.models.editor import Editor
 from agentflow.models.event import Event
+from agentflow.models.notice import Notice
+from agentflow.models.once_result import OnceResult
 from agentflow.models.planner import along_indexes
 from agentflow.models.start_key import StartKey
 
@@ -21,6 +23,8 @@ _TABLES: list[tuple[Any, str]] = [
     (Decision, "pending__root"),
     (Assignee, "pending__root"),
     (PendingResponse, "root"),
+    (Notice, "root"),
+    (OnceResult, "run__root"),
     (Editor, "root"),
     (StartKey, "run"),
     (Event, "root"),
