@@ -8,9 +8,9 @@ from django.db.models import QuerySet
 from django.utils import timezone
 
 from agentflow.engine.commands import pruning, reconcile
-from agentflow.engine.execution import mail
 from agentflow.engine.queue import broker, claims
 from agentflow.engine.state import compatibility
+from agentflow.engine.worker import mail
 from agentflow.models import Run
 from agentflow.models.notice import Notice
 from agentflow.models.run import UNFINISHED

@@ -11,13 +11,12 @@ from django.db import transaction
 from agentflow.engine import db
 from agentflow.engine.db.connections import in_line
 from agentflow.engine.db.errors import Fenced
-from agentflow.engine.execution import gathering
 from agentflow.engine.execution.side_writes import Journal
 from agentflow.engine.execution.step_transaction import StepTransaction
 from agentflow.engine.queue import broker
 from agentflow.engine.state.drafts import Draft
 from agentflow.engine.state.visits import Visit
-from agentflow.engine.tree import checkpoints, status
+from agentflow.engine.tree import checkpoints, gathering, status
 from agentflow.engine.tree.transaction import fenced, patiently
 from agentflow.graph.codec import dumps
 from agentflow.models import Checkpoint, Run

@@ -18,9 +18,9 @@ from pydantic_core import PydanticSerializationError, to_json
 
 from agentflow.conf import setting
 from agentflow.engine.db.connections import aside
-from agentflow.engine.execution import once
 from agentflow.engine.execution.side_writes import Journal
 from agentflow.engine.state.visits import Visit
+from agentflow.engine.tree import once
 from agentflow.errors import AgentflowError, Conflict, InvalidGraph, InvalidState
 from agentflow.graph import policies, validation
 from agentflow.graph.codec import Key, dumps, loads

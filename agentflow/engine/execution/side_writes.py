@@ -13,7 +13,7 @@ from django.db import OperationalError
 
 from agentflow.engine.db.connections import aside, pool
 from agentflow.engine.db.errors import Contended, is_lock_wait
-from agentflow.engine.execution import once
+from agentflow.engine.tree import once
 from agentflow.engine.tree.transaction import Tree, locked, owns
 from agentflow.engine.waits import budgets
 from agentflow.models import Run

@@ -13,11 +13,11 @@ from django.db.models import F
 from agentflow.engine import db
 from agentflow.engine.commands import reconcile
 from agentflow.engine.db.connections import aside
-from agentflow.engine.execution import mail
 from agentflow.engine.execution.context import current_step
 from agentflow.engine.execution.driver import drive
 from agentflow.engine.execution.lease import Lease
 from agentflow.engine.queue import broker, claims
+from agentflow.engine.worker import mail
 from agentflow.engine.worker.keeper import keeper
 from agentflow.errors import Conflict
 from agentflow.models import PendingResponse, Run

@@ -10,8 +10,7 @@ from multiprocessing.util import Finalize
 from django.db import connections
 
 from agentflow.engine.db.connections import borrowed
-from agentflow.engine.execution import mail
-from agentflow.engine.worker import process
+from agentflow.engine.worker import mail, process
 from agentflow.models.notice import Notice
 
 logger = logging.getLogger("agentflow")

@@ -6,7 +6,7 @@ import pytest
 from django.urls import reverse
 
 from agentflow import reviews, runs
-from agentflow.engine.execution import mail
+from agentflow.engine.worker import mail
 from agentflow.models.notice import Notice
 from agentflow.testing import drain
 from tests.support.factories import StaffFactory, UserFactory
