@@ -1,7 +1,9 @@
 """Event loops that last as long as the process, so that a client which belongs to one can be used again."""
 
 import asyncio
+import logging
 import os
+import re
 import threading
 import time
 from collections.abc import Awaitable, Callable
@@ -11,7 +13,9 @@ from typing import Any, TypeVar
 from asgiref.sync import SyncToAsync, async_to_sync
 
 T = TypeVar("T")
+logger = logging.getLogger("agentflow")
 _BLOCKED_AFTER = 1.0
+_OTHER_LOOP = re.compile(r"different (event )?loop")
 
 
 class _Loop:
@@ -49,11 +53,22 @@ class Loops:
         with self._lock:
             free = next((one for one in self._loops if not one.is_blocked()), None)
             if free is None:
+                if self._loops:
+                    logger.warning("Async code has blocked the event loop for a second. Later steps get a spare.")
                 self._loops.append(free := _Loop())
             return free.loop
 
+    @property
+    def has_spare(self) -> bool:
+        return len(self._loops) > 1
+
 
 _steps = Loops()
+
+
+def is_from_a_spare(error: BaseException) -> bool:
+    """Whether a client may have failed only because it was shared between the loop and its spare."""
+    return _steps.has_spare and isinstance(error, RuntimeError) and bool(_OTHER_LOOP.search(str(error)))
 
 
 def run(function: Callable[..., Awaitable[T]], *args: Any) -> T:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from django.db.models import Q
+
 from agentflow.display import words
 from agentflow.health import health
 from agentflow.models import Run
@@ -15,7 +17,7 @@ _NAMED = 3
 def alerts(user: Any, run: Run | None = None) -> dict[str, Any]:
     stuck = unanswerable(user, _NAMED + 1, root=run.pk) if run else unanswerable(user, _NAMED + 1)
     found = health()
-    unsent = Notice.objects.filter(in_scope(user, "root"), due=None, pending__status="open")
+    unsent = Notice.objects.filter(in_scope(user, "root"), Q(due=None) | Q(attempts__gt=4), pending__status="open")
     return {
         "overdue": words.span(found.overdue) if found.is_overdue else "",
         "stall": found.stall if found.stuck else None,

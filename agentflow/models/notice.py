@@ -14,7 +14,7 @@ class Notice(models.Model):
     pending = models.ForeignKey("agentflow.PendingResponse", related_name="+", db_index=False, **LINK)
     handed_at = models.TextField(default="")  # the question's, so that a later reassignment makes this one stale
     recipient = models.TextField(_("recipient"), default="")  # if empty, a worker makes a notice for each
-    created_at = models.DateTimeField(_("time"))
+    created_at = models.DateTimeField(_("queued"))
     attempts = models.IntegerField(_("attempts"), default=0)
     error = models.TextField(_("error"), default="")
     due = models.FloatField(null=True)  # the next attempt, or none if it was given up

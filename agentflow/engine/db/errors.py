@@ -12,10 +12,10 @@ class Fenced(BaseException):
 
 
 class Contended(BaseException):
-    """Someone held the run's lock, and may have been waiting for one of the step's, so the step gave way."""
+    """The step needed something that another held, and is not at fault. By default, that is the run's lock."""
 
     def __str__(self) -> str:
-        return "another transaction held the run, so the step gave way"
+        return super().__str__() or "another transaction held the run, so the step gave way"
 
 
 def sqlstate(error: BaseException) -> str:

@@ -8,9 +8,10 @@ from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import Any
 
+from agentflow import event_loop
 from agentflow.conf import setting
 from agentflow.engine import db
-from agentflow.engine.db.errors import Fenced, is_contention, is_crash
+from agentflow.engine.db.errors import Contended, Fenced, is_contention, is_crash
 from agentflow.engine.execution.commit import commit, in_step_transaction
 from agentflow.engine.execution.context import current_step
 from agentflow.engine.execution.side_writes import Journal
@@ -27,13 +28,15 @@ from agentflow.graph.policies import Failure, Recover
 from agentflow.models import Run
 
 logger = logging.getLogger("agentflow")
-MAX_RECOVERIES = 10
+MAX_RECOVERIES, _MOST_LOOP_RETRIES = 10, 30
 _LONGEST_RETRY_AFTER, _LONGEST_CONTENTION_DELAY = 86400, 30
 
 
 def record(visit: Visit, node: Node, error: BaseException, journal: Journal, *, lost: bool = False) -> Visit:
     """For a step's error, once its transaction has rolled back. `lost` says that its connection died."""
     run, plan = visit.run, visit.plan
+    if event_loop.is_from_a_spare(error) and run.attempt < _MOST_LOOP_RETRIES:
+        error = Contended("another async step blocked the event loop to which this one's client belongs")
     if lost or _is_the_engines(error):
         return visit.on(stop(run, error, journal, lost=lost))
     failures = run._memo.failures + 1

@@ -35,7 +35,7 @@ def count(tree: Tree, branch: Run, grown: int) -> None:
     if gathered <= limit:
         return
     error = (
-        f"InvalidState: The branches after {branch.split!r} have already returned {gathered:,} bytes, so their join "
+        f"InvalidState: The branches of this split have already returned {gathered:,} bytes, so their join "
         f"would be past MAX_STATE_BYTES ({limit:,}). Keep large values in a model or a file, and refer to them."
     )
     ahead = Run.objects.filter(parent=parent.pk, status="queued").exclude(phase__in=(JOIN, RETURN))

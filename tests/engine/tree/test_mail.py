@@ -74,10 +74,10 @@ def test_operators_see_what_never_went_and_can_send_it_again(server, client):
     asked()
     client.force_login(StaffFactory(permissions=["view_run"]))
     run_list, unsent = (reverse(f"admin:agentflow_{name}_changelist") for name in ("run", "notice"))
-    assert "never told" not in client.get(run_list).text
+    assert "not been told" not in client.get(run_list).text
 
     drain(advance=timedelta(hours=25))
-    assert "never told" in client.get(run_list).text
+    assert "not been told" in client.get(run_list).text
     assert all(text in client.get(unsent).text for text in (ANA, "Given up", "No such mailbox"))
 
     server.refused.clear()

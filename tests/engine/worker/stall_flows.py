@@ -1,6 +1,8 @@
 """Graphs in which each kind of the host's code hangs at a probe."""
 
+import asyncio
 import threading
+from contextlib import suppress
 from typing import Annotated, TypedDict
 
 from django.db import transaction
@@ -94,6 +96,16 @@ async def block(probe):
     probe.hold("blocking")
 
 
+bound = asyncio.Event()
+
+
+async def use_a_client(probe):
+    """Like a client, an event belongs to the loop that first waited on it."""
+    probe.note("client")
+    with suppress(TimeoutError):
+        await asyncio.wait_for(bound.wait(), 0.01)
+
+
 def send_sync_tasks(folder):
     for _ in range(3):
         async_task("math.floor", 1.5, sync=True, save=False)
@@ -109,4 +121,5 @@ passing = fan("passing", pass_by, atomic=False)
 once_after_a_write = line("once_after_a_write", read_then_once, after)
 slow_to_start = line("slow_to_start", ("gate", Review("Sure?", when=lambda probe: not hang(probe))), counted)
 blocking, awaiting = line("blocking", block), line("awaiting", quick_async)
+with_a_client = line("with_a_client", use_a_client)
 twice = line("twice", outlast_a_stop, ("again", outlast_a_stop))

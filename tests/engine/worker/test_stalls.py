@@ -153,10 +153,16 @@ def test_a_locked_overdue_run_hides_no_other_runs_timer(probe):
     assert claims.next_due("unserved") == 1
 
 
-def test_an_async_step_that_blocks_the_loop_holds_up_no_later_one(probe):
+def test_an_async_step_that_blocks_the_loop_holds_up_no_later_one_and_fails_none(probe):
+    wait_for_status(runs.start(stall_flows.with_a_client, {"probe": probe}), "completed")
     runs.start(stall_flows.blocking, {"probe": probe})
     probe.wait("blocking")
     another_run_completes(stall_flows.awaiting)
+
+    displaced = runs.start(stall_flows.with_a_client, {"probe": probe})
+    probe.wait("client", 3)
+    probe.open()
+    assert wait_for_status(displaced, "completed", "failed").status == "completed"
 
 
 def test_a_last_attempt_waits_for_no_healthy_step_and_holds_up_none(probe):
