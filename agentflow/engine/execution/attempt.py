@@ -57,7 +57,7 @@ class Attempt:
         self._started = time.monotonic()
         self._deadline = self._started + lease.watch.timeout
         self._transaction: StepTransaction | None = None
-        self._connection = db.connection()
+        self._connection: Any = None
         self.journal = Journal(visit.run, live=lease.shared, holder=self, flushed=lease.report)
         self._ctx = StepContext(visit, node, self.journal, estimate, self._deadline)
         if node.is_async and "ctx" in parameters(node.action):

@@ -30,11 +30,14 @@ def commit(visit: Visit, checkpoint: Draft, journal: Journal | None = None) -> V
     run = visit.run
     grown = gathering.growth(visit, checkpoint)
     if checkpoint.is_event and not grown and not (journal and journal.unwritten):
-        if db.is_postgres() and not (checkpoint.completes and (run.parent_id is None or run.width)):
-            with in_line(run.root_id) if run.parent_id else nullcontext():
+        current = db.connection()
+        if current.vendor == "postgresql" and not (checkpoint.completes and (run.parent_id is None or run.width)):
+            if run.parent_id is None:
+                return patiently(lambda: _in_one_statement(visit, checkpoint, current))
+            with in_line(run.root_id):  # which may lend it another connection
                 return patiently(lambda: _in_one_statement(visit, checkpoint, db.connection()))
         if run.parent_id is None and not checkpoint.completes:
-            return _in_two_statements(visit, checkpoint, db.connection())
+            return _in_two_statements(visit, checkpoint, current)
     with fenced(run) as (tree, locked):
         if journal:
             journal.write(tree, locked)
@@ -52,7 +55,7 @@ def in_step_transaction(run: Run, step: StepTransaction, work: Callable[[], T], 
     with step.open():
         result = work()
         has_hooks = step.has_hooks
-        if step.is_used:
+        if step.is_used or (step.is_sqlite and run.parent_id is None):  # there a second transaction would cost more
             step.lock(run)
             moved = finish(result)
     if moved and has_hooks:  # one may have paused or cancelled the run, or taken long enough for someone else to

@@ -4,7 +4,7 @@ import decimal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from contextvars import copy_context
+from contextvars import Context, copy_context
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any, TypeVar
@@ -46,6 +46,24 @@ T = TypeVar("T")
 
 def drive(lease: Lease) -> None:
     """If even a failure cannot be recorded, the error escapes, and the run is recovered when its lease ends."""
+    _from_the_defaults(lease).run(_drive, lease)
+
+
+def _from_the_defaults(lease: Lease) -> Context:
+    """The caller's context, but for its language and time zone."""
+
+    def prepare() -> None:
+        translation.deactivate()
+        timezone.deactivate()
+        host.timer.set(lease.watch.timing)
+        current_loan.set(lease.loan)
+
+    context = copy_context()
+    context.run(prepare)
+    return context
+
+
+def _drive(lease: Lease) -> None:
     run = lease.run
     with _recording_failure(lease):
         if run.status == "waiting":
@@ -75,7 +93,7 @@ def time_out(call: Call, lease: Lease) -> None:
 
     with _recording_failure(lease):
         try:
-            run = _apart(lease, lease.run, record)
+            run = _from_the_defaults(lease).run(_apart, lease, lease.run, record)
         except Fenced:  # or it had committed, and only a hook hangs
             run = lease.run
         if not lease.watch.has_expired:
@@ -98,18 +116,11 @@ def _recording_failure(lease: Lease) -> Iterator[None]:
 
 
 def _apart(lease: Lease, run: Run, move: Callable[..., T], *args: Any, plan: Plan | None = None) -> T:
-    """Makes one move under the node's timeout, from the default language and time zone, and leaves no trace on them."""
-
-    def from_the_defaults() -> T:
-        translation.deactivate()
-        timezone.deactivate()
-        decimal.setcontext(decimal.getcontext().copy())
-        host.timer.set(lease.watch.timing)
-        current_loan.set(lease.loan)
-        return move(*args)
-
+    """Makes one move under the node's timeout. Whatever it activates is forgotten."""
     lease.watch.begin_move(run, _timeout(run, plan or find_plan(run.graph, run.scope)))
-    return copy_context().run(from_the_defaults)
+    context = copy_context()
+    context.run(decimal.setcontext, decimal.getcontext().copy())
+    return context.run(move, *args)
 
 
 def _timeout(run: Run, plan: Plan | None) -> float:

@@ -42,14 +42,14 @@ class StepTransaction:
         self._connection: Any = db.connection()
         self._before_write = before_write
         self._nested = self._connection.in_atomic_block
-        self._is_sqlite = self._connection.vendor == "sqlite"
+        self.is_sqlite = self._connection.vendor == "sqlite"
         self._begun = self.committed = False
 
     @contextmanager
     def open(self) -> Iterator[None]:
         current = self._connection
         current.ensure_connection()
-        lazy = self._is_sqlite and not self._nested
+        lazy = self.is_sqlite and not self._nested
         if lazy:
             self._begin_lazily()
         try:
@@ -95,7 +95,7 @@ class StepTransaction:
         current = self._connection
         if self._nested or current.run_on_commit or current.needs_rollback or current.connection is None:
             return True
-        return self._begun if self._is_sqlite else bool(current.connection.info.transaction_status)
+        return self._begun if self.is_sqlite else bool(current.connection.info.transaction_status)
 
     @property
     def has_hooks(self) -> bool:
@@ -106,7 +106,7 @@ class StepTransaction:
 
         A caller may hold the run and want a row that the step holds. The step must then lose, and not the caller.
         """
-        if self._is_sqlite or self._nested:
+        if self.is_sqlite or self._nested:
             return
         pause, look_at = 0.0005, time.monotonic() + _PATIENCE * random.uniform(1, 2)
         while not (taken := db.query(_TRY_LOCK, [db.lock_key(run.graph, run.thread), run.root_id])[0][0]):

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import copy_context
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
@@ -105,7 +106,7 @@ class _Driver:
         self.shared = not current.in_atomic_block and not (current.vendor == "sqlite" and current.is_in_memory_db())
         self._run, self._on_event, self._after = run, on_event, after
         self._error: Exception | None = None
-        self._reporting = threading.Lock()
+        self._reporting, self._callers = threading.Lock(), copy_context()  # the listener keeps its caller's language
 
     def work(self, claimed: list[Run] | None = None) -> None:
         while claimed := claimed or claims.claim(1, root=self._run.root_id):
@@ -141,7 +142,7 @@ class _Driver:
             self._after = position
             try:
                 for event in events:
-                    self._on_event(event)
+                    self._callers.run(self._on_event, event)
             except Exception as error:  # the caller's fault, which must not fail the run
                 self._error = error
 
