@@ -8,7 +8,9 @@ import threading
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 from asgiref.sync import SyncToAsync, async_to_sync
 
@@ -18,9 +20,35 @@ _BLOCKED_AFTER = 1.0
 _OTHER_LOOP = re.compile(r"different (event )?loop")
 
 
+_children: ContextVar[WeakSet[asyncio.Task[Any]] | None] = ContextVar("agentflow_tasks", default=None)
+
+
+def _create_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
+    task = asyncio.Task(coroutine, loop=loop, **options)
+    if (children := _children.get()) is not None:
+        children.add(task)
+    return task
+
+
+async def _with_its_tasks(function: Callable[..., Awaitable[T]], *args: Any) -> T:
+    """What a failed step has started must not go on acting, beside its next attempt or after its undo."""
+    children: WeakSet[asyncio.Task[Any]] = WeakSet()
+    token = _children.set(children)
+    try:
+        return await function(*args)
+    except BaseException:
+        for task in children:
+            task.cancel()
+        await asyncio.gather(*children, return_exceptions=True)
+        raise
+    finally:
+        _children.reset(token)
+
+
 class _Loop:
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()
+        self.loop.set_task_factory(_create_task)
         self._answered, self._asked_at = threading.Event(), 0.0
         self._answered.set()
         threading.Thread(target=self._run, name="agentflow-loop", daemon=True).start()
@@ -79,6 +107,6 @@ def run(function: Callable[..., Awaitable[T]], *args: Any) -> T:
         return async_to_sync(function)(*args)  # an ASGI server's, whose clients the host may share
     here.main_event_loop, here.main_event_loop_pid, here.task_context = _steps.get(), os.getpid(), None
     try:
-        return async_to_sync(function)(*args)
+        return async_to_sync(_with_its_tasks)(function, *args)
     finally:
         here.main_event_loop = None

@@ -23,11 +23,11 @@ def sqlstate(error: BaseException) -> str:
 
 
 def is_contention(error: BaseException) -> bool:
-    """Whether the work only lost to other transactions, and so should back off and try again however often."""
+    """Whether the work only lost to other transactions, and so should back off and try again."""
     if isinstance(error, Contended) or sqlstate(error).startswith("40"):
         return True
     if sqlstate(error) in _TIMEOUTS:
-        return _is_from_our_statement(error)
+        return is_from_our_statement(error)
     name = getattr(error.__cause__, "sqlite_errorname", "") if isinstance(error, OperationalError) else ""
     return name.startswith(("SQLITE_BUSY", "SQLITE_LOCKED"))
 
@@ -37,7 +37,7 @@ def is_lock_wait(error: BaseException) -> bool:
     return sqlstate(error) in _TIMEOUTS or getattr(error.__cause__, "sqlite_errorname", "") == "SQLITE_BUSY"
 
 
-def _is_from_our_statement(error: BaseException) -> bool:
+def is_from_our_statement(error: BaseException) -> bool:
     """A timeout of the step's own query is the step's error, like any other."""
     caller = ""
     for frame, _ in traceback.walk_tb(error.__traceback__):

@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from typing import Any
 
 from django.db.backends.signals import connection_created
@@ -20,11 +21,17 @@ from agentflow.engine.db.errors import Fenced
 from agentflow.models import Run
 from agentflow.models.base import alias
 
-_END_LAPSED = """SELECT pg_terminate_backend(pid) FROM pg_stat_activity, substring(application_name, %s) AS claim
+# A claim that has only lapsed may be a live worker's, whose renewals a caller's lock keeps out. Its session is ended
+# only if it is silent and itself holds the run or its tree, since nobody could take the run over otherwise.
+_END_LAPSED = """SELECT pg_terminate_backend(session.pid)
+FROM pg_stat_activity session, substring(application_name, %(named)s) AS claim
 WHERE claim IS NOT NULL AND datname = current_database() AND usename = session_user
-AND xact_start < clock_timestamp() - make_interval(secs => %s)
-AND NOT EXISTS (SELECT FROM agentflow_run
-    WHERE id = left(claim, 32)::uuid AND token = substr(claim, 34)::int AND due > %s OFFSET 0)"""
+AND xact_start < clock_timestamp() - %(age)s AND wait_event_type IS DISTINCT FROM 'Lock'
+AND NOT EXISTS (
+    SELECT FROM agentflow_run run WHERE id = left(claim, 32)::uuid AND token = substr(claim, 34)::int
+    AND (due > %(now)s OR state_change > clock_timestamp() - %(age)s OR NOT ((run.xmax = backend_xid) IS TRUE
+        OR EXISTS (SELECT FROM pg_locks WHERE pid = session.pid AND locktype = 'advisory' AND granted)))
+    OFFSET 0)"""
 _NAMED = r"^agentflow ([0-9a-f]{32} [0-9]{1,9})$"
 _thread = threading.local()
 
@@ -133,4 +140,4 @@ def end_lapsed() -> None:
     A young one is spared: its owner is alive, and may be committing the very change that ends its claim.
     """
     if sql.is_postgres():
-        sql.query(_END_LAPSED, [_NAMED, setting("LEASE") / 2, time.time()])
+        sql.query(_END_LAPSED, {"named": _NAMED, "age": timedelta(seconds=setting("LEASE") / 2), "now": time.time()})

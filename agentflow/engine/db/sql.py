@@ -45,7 +45,7 @@ def writing() -> Iterator[None]:
         yield
 
 
-def query(sql: str, params: Sequence[Any], current: BaseDatabaseWrapper | None = None) -> list[tuple[Any, ...]]:
+def query(sql: str, params: Any, current: BaseDatabaseWrapper | None = None) -> list[tuple[Any, ...]]:
     with (current or connection()).cursor() as cursor:
         cursor.execute(sql, params)
         return list(cursor.fetchall())

@@ -212,6 +212,9 @@ class Attempt:
 
     def time_out(self, call: Call) -> Run:
         """Called on another thread, once the attempt's own has been cut off."""
+        if self._transaction and self._transaction.committed:
+            self._transaction.run_hooks()
+            return self._visit.run
         self._ctx._ended, journal = True, self.journal.take()
         try:
             if call.is_step:

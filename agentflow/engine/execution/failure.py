@@ -11,7 +11,7 @@ from typing import Any
 from agentflow import event_loop
 from agentflow.conf import setting
 from agentflow.engine import db
-from agentflow.engine.db.errors import Contended, Fenced, is_contention, is_crash
+from agentflow.engine.db.errors import Contended, Fenced, is_contention, is_crash, is_from_our_statement
 from agentflow.engine.execution.commit import commit, in_step_transaction
 from agentflow.engine.execution.context import current_step
 from agentflow.engine.execution.side_writes import Journal
@@ -28,14 +28,16 @@ from agentflow.graph.policies import Failure, Recover
 from agentflow.models import Run
 
 logger = logging.getLogger("agentflow")
-MAX_RECOVERIES, _MOST_LOOP_RETRIES = 10, 30
+MAX_RECOVERIES, _MOST_CONTENDED_ATTEMPTS = 10, 50
 _LONGEST_RETRY_AFTER, _LONGEST_CONTENTION_DELAY = 86400, 30
 
 
 def record(visit: Visit, node: Node, error: BaseException, journal: Journal, *, lost: bool = False) -> Visit:
     """For a step's error, once its transaction has rolled back. `lost` says that its connection died."""
     run, plan = visit.run, visit.plan
-    if event_loop.is_from_a_spare(error) and run.attempt < _MOST_LOOP_RETRIES:
+    if not node.atomic and is_contention(error) and not is_from_our_statement(error):
+        lost = True  # no rollback undoes what it did before its own query, so it is repeated no more than after a crash
+    if event_loop.is_from_a_spare(error):
         error = Contended("another async step blocked the event loop to which this one's client belongs")
     if lost or _is_the_engines(error):
         return visit.on(stop(run, error, journal, lost=lost))
@@ -71,7 +73,7 @@ def stop(claimed: Run, error: BaseException, journal: Journal | None = None, *, 
             status.block(tree, run, str(error))
         elif (lost or is_crash(error) or is_contention(error)) and not run.leased:
             tree.set(run, due=time.time())  # only its timer was being rung
-        elif is_contention(error) and not lost:
+        elif is_contention(error) and not lost and run.attempt < _MOST_CONTENDED_ATTEMPTS:
             _try_again(tree, run, error, _contention_delay(run.attempt))
         elif (lost or is_crash(error)) and run.crashes + 1 < setting("MAX_CRASHES"):
             tree.set(run, crashes=run.crashes + 1)

@@ -1,5 +1,6 @@
 """What an attempt records that must outlive its rollback: events, `once` results and spend."""
 
+import asyncio
 import threading
 import time
 from collections.abc import Callable
@@ -49,17 +50,21 @@ class Journal:
 
     def wait(self) -> None:
         """Returns once all that was added is stored, or can only be stored when the step ends."""
-        give_way_at = time.monotonic() + _GIVE_WAY_AFTER
+        started, in_loop = time.monotonic(), asyncio._get_running_loop() is not None
         while self.live and self.unwritten and self._holder and not (self._starved and not self._starved.done()):
             flush = aside(self._write_aside)
-            while not futures.wait([flush], _STARVED_AFTER).done:
-                if self._holder.holds_connection():  # a pooler may have no other until this step gives that one back
+            while not futures.wait([flush], _GIVE_WAY_AFTER if in_loop else _STARVED_AFTER).done:
+                # What it waits for may need this loop, or the connection of this step, if a pooler has no other.
+                if in_loop or self._holder.holds_connection():
                     self._starved = flush
                     return
             if flush.result():
                 return
-            if time.monotonic() > give_way_at and self._holder.holds_locks():
-                raise Contended  # the tree's holder may be waiting for the step, unseen by any deadlock check
+            if time.monotonic() - started > _GIVE_WAY_AFTER:
+                if self._holder.holds_locks():
+                    raise Contended  # the tree's holder may be waiting for the step, unseen by any deadlock check
+                if in_loop:
+                    return
             time.sleep(0.01)
 
     def flush_soon(self) -> None:

@@ -3,16 +3,16 @@
 import logging
 import random
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 from django.db import transaction
 
 from agentflow.engine import db
 from agentflow.engine.db import sessions
-from agentflow.engine.db.errors import Contended
+from agentflow.engine.db.errors import Contended, Fenced
 from agentflow.graph import host
 from agentflow.models import Run
 
@@ -44,6 +44,7 @@ class StepTransaction:
         self._nested = self._connection.in_atomic_block
         self.is_sqlite = self._connection.vendor == "sqlite"
         self._begun = self.committed = False
+        self._hooks: deque[Callable[[], object]] = deque()
 
     @contextmanager
     def open(self) -> Iterator[None]:
@@ -56,8 +57,8 @@ class StepTransaction:
             with transaction.atomic(using=current.alias):
                 yield
                 if self.has_hooks:
-                    hooks = [(ids, partial(_call_hook, hook), False) for ids, hook, _ in current.run_on_commit]
-                    current.run_on_commit = [(set(), self._note_commit, False), *hooks]
+                    self._hooks.extend(hook for _, hook, _ in current.run_on_commit)
+                    current.run_on_commit = [(set(), self.run_hooks, False)]
         finally:
             if lazy:
                 current.execute_wrappers.remove(self._intercept)
@@ -65,8 +66,17 @@ class StepTransaction:
                 for feature in _LOCKING_FEATURES:
                     delattr(current.features, feature)
 
-    def _note_commit(self) -> None:
+    def run_hooks(self) -> None:
+        """Django would skip those after one that raises. If one hangs, another thread calls this for the rest."""
         self.committed = True
+        while self._hooks:
+            try:
+                with sessions.unnamed():
+                    host.call_as("an on_commit hook or a signal's receiver", self._hooks.popleft())
+            except (Fenced, KeyboardInterrupt):
+                raise
+            except BaseException as error:
+                logger.error("An on_commit hook raised %s after its step had committed.", type(error).__name__)
 
     def _begin_lazily(self) -> None:
         current = self._connection
@@ -116,14 +126,3 @@ class StepTransaction:
                 look_at = time.monotonic() + _PATIENCE
             time.sleep(pause)
             pause = min(pause * 1.5, 0.02)
-
-
-def _call_hook(hook: Callable[[], object]) -> None:
-    """Django skips every hook after one that raises, and the later ones wake workers and send signals."""
-    try:
-        with sessions.unnamed():
-            host.call_as("an on_commit hook or a signal's receiver", hook)
-    except KeyboardInterrupt:
-        raise
-    except BaseException as error:
-        logger.error("An on_commit hook raised %s after its step had committed.", type(error).__name__)

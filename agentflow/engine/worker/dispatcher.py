@@ -22,7 +22,6 @@ LINGER = 2 * broker.WINDOW
 TURN = 0.25  # how long one run keeps a thread while others are waiting for one
 SLICE = 1.0  # how long the host's own tasks wait, when no step is slow
 LONG_SLICE = 5.0  # the same where the broker cannot show them
-OVERTIME = 30.0  # how long a shift that slow steps hold open keeps claiming, if the host has nothing waiting
 MOST_STALLED = 32  # threads beyond CONCURRENCY, for runs that are held up outside a step
 _QUICKEST_POLL, _SLOWEST_POLL, _GATHER = 0.01, 0.1, 0.008
 
@@ -104,9 +103,10 @@ class Shift:
             return True
         # While a slow step holds the worker anyway, other runs need not wait behind it.
         now = time.monotonic()
-        is_free = broker.is_orm() and not self._host_is_waiting and now - self._started < OVERTIME
+        is_free = broker.is_orm() and not self._host_is_waiting
         slow_if_before = now - SLICE if is_free else self._closed_at
-        return now - self._closed_at > TURN and any(one.started < slow_if_before for one in [*self.in_flight])
+        is_held = any(one.started < slow_if_before or one.is_hung(now) for one in [*self.in_flight])
+        return is_held and now - self._closed_at > TURN
 
     def _claim(self) -> bool:
         leases = [*self.in_flight]

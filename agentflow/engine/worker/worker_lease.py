@@ -120,6 +120,9 @@ class WorkerLease(Lease):
             self.is_stalled = is_stalled
             self._crew.stir()
 
+    def is_hung(self, now: float) -> bool:
+        return self.is_stalled and now - self.watch.since > _OWN_STALL
+
     def _replace(self, call: Call, attempt: InFlight | None) -> None:
         """A thread cannot be stopped, so it is cut off and left behind, and another records the timeout."""
         try:

@@ -6,6 +6,8 @@ from django.apps import apps
 from agentflow import AgentflowError, runs, upkeep
 from agentflow.engine.commands import pruning
 from agentflow.models import Run, Tag
+from agentflow.models.notice import Notice
+from agentflow.models.once_result import OnceResult
 from tests.support.factories import UserFactory
 from tests.support.kit import after, ask, boom, chain, decide, fan, flow, fresh, node
 
@@ -78,3 +80,13 @@ def test_forking_a_pruned_checkpoint_is_a_clear_error():
     with pytest.raises((AgentflowError, Run.DoesNotExist)):
         runs.fork(checkpoint)
     assert not Run.objects.exists()
+
+
+def test_once_results_and_unsent_mail_go_with_their_run(db, settings):
+    settings.AGENTFLOW, settings.EMAIL_BACKEND = {"BASE_URL": "https://shop.example"}, "no.such.Backend"
+    UserFactory(groups=["managers"])
+    runs.cancel(runs.invoke(flow(node("a", lambda ctx: ctx.once("a", dict)), ask(assign="managers"))))
+    assert OnceResult.objects.exists() and Notice.objects.exists()
+
+    assert sum(upkeep.prune(timedelta(0))) == 1
+    assert not OnceResult.objects.exists() and not Notice.objects.exists()

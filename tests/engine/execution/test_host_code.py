@@ -8,11 +8,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import httpx
 import pytest
 from asgiref.sync import async_to_sync, sync_to_async
-from django.db import transaction
+from django.db import connection, transaction
 from django.utils import timezone, translation
 
 from agentflow import runs, signals
-from tests.support.kit import flow, node
+from agentflow.testing import drain
+from tests.support.kit import flow, fresh, node
 
 
 def surroundings():
@@ -95,3 +96,34 @@ def test_under_an_asgi_server_an_invoked_step_runs_on_that_servers_loop(db):
 
     async_to_sync(view)()
     assert len(loops) == 2 and loops[0] is loops[1]
+
+
+def test_the_tasks_of_a_failed_async_step_are_cancelled_before_it_is_recorded(db):
+    outcomes = []
+
+    async def pay():
+        try:
+            await asyncio.sleep(600)
+        except asyncio.CancelledError:
+            outcomes.append("cancelled")
+            raise
+
+    async def fail():
+        raise ValueError
+
+    async def both():
+        await asyncio.gather(pay(), fail())
+
+    assert (runs.invoke(flow(both)).status, outcomes) == ("failed", ["cancelled"])
+
+
+@pytest.mark.postgres
+@pytest.mark.parametrize(("atomic", "status"), [(True, "queued"), (False, "failed")])
+def test_a_step_that_keeps_losing_is_repeated_freely_only_if_it_rolls_back(transactional_db, atomic, status):
+    def lose():
+        connection.cursor().execute("DO $$ BEGIN RAISE serialization_failure; END $$")
+
+    run = runs.invoke(flow(node("lose", lose, atomic=atomic)))
+    for _ in range(2):
+        drain(advance=60)
+    assert fresh(run).status == status

@@ -10,6 +10,7 @@ from django.dispatch import receiver
 from django_q.tasks import async_task
 
 from agentflow import END, START, Graph, Review, Sleep, register, signals
+from tests.bank.models import Ledger
 from tests.engine.worker.flows import State, after, before, deposit, fan, line
 from tests.engine.worker.probe import Probe, write
 from tests.support.waiting import wait_until
@@ -27,6 +28,7 @@ def hang_reducing(old, new):
 def hang_after_commit(ctx, probe):
     write(ctx)
     transaction.on_commit(lambda: hang(probe))
+    transaction.on_commit(lambda: probe.note("next hook", rows=Ledger.objects.filter(key=ctx.thread).count()))
 
 
 def fail():
@@ -84,6 +86,22 @@ def read_then_once(ctx):
     ctx.once("call", lambda: "done")
 
 
+def pay_and_tell(ctx, probe):
+    probe.hold("paid")
+    ctx.emit("paid")
+
+
+async def write_then_await(ctx, probe):
+    await Ledger.objects.acreate(key=ctx.thread)
+    await probe.ahold("wrote")
+
+
+async def spend(ctx, probe):
+    await probe.ahold("started")
+    probe.note("spending")
+    ctx.spend(1)
+
+
 def counted(probe):
     probe.hold("counted")
 
@@ -122,4 +140,6 @@ once_after_a_write = line("once_after_a_write", read_then_once, after)
 slow_to_start = line("slow_to_start", ("gate", Review("Sure?", when=lambda probe: not hang(probe))), counted)
 blocking, awaiting = line("blocking", block), line("awaiting", quick_async)
 with_a_client = line("with_a_client", use_a_client)
+paying_outside = line("paying_outside", pay_and_tell, atomic=False)
+writing_async, spending_async = line("writing_async", write_then_await), line("spending_async", spend)
 twice = line("twice", outlast_a_stop, ("again", outlast_a_stop))

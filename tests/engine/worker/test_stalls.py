@@ -92,6 +92,7 @@ def test_a_run_goes_on_past_a_commit_hook_that_hangs(probe):
     run = wait_for_status(runs.start(stall_flows.hooked, {"probe": probe}), "completed")
     assert written(run) == ["after", "hang_after_commit"]
     assert [one.attempt for one in run.history()] == [1, 1, 1]
+    assert [note["rows"] for note in probe.notes("next hook")] == [1]
 
 
 def test_a_step_outside_a_transaction_loses_its_own_at_its_timeout(probe):
@@ -151,6 +152,43 @@ def test_a_locked_overdue_run_hides_no_other_runs_timer(probe):
     with holding(overdue):
         assert claims.next_due("unserved") == 4e9
     assert claims.next_due("unserved") == 1
+
+
+@pytest.mark.postgres
+def test_a_live_worker_keeps_its_session_while_a_caller_holds_its_run_past_the_lease(probe):
+    run = runs.start(stall_flows.paying_outside, {"probe": probe})
+    probe.wait("paid")
+    with holding(run):
+        probe.open()
+        time.sleep(2 * SETTINGS["LEASE"])
+
+    wait_for_status(run, "completed")
+    assert len(probe.notes("paid")) == 1
+
+
+def test_an_async_steps_spend_does_not_hold_up_the_step_whose_lock_it_needs(probe):
+    spending = runs.start(stall_flows.spending_async, {"probe": probe})
+    probe.wait("started")
+    writing = runs.start(stall_flows.writing_async, {"probe": probe})
+    probe.wait("wrote")
+    probe.open("started")
+    probe.wait("spending")
+    probe.open()
+
+    wait_for_status(writing, "completed", timeout=25)
+    assert wait_for_status(spending, "completed").spent == 1
+
+
+def test_runs_go_on_beside_a_review_that_hangs_after_the_shift_has_closed(probe):
+    slow = runs.start(flows.thinking, {"probe": probe})
+    probe.wait("read")
+    async_task("tests.engine.worker.flows.host_task", probe.folder, save=False)
+    time.sleep(1.5)  # longer than the shift takes to notice that task
+    runs.start(stall_flows.deciding, {"probe": probe})
+    probe.wait("hung")
+    probe.open("read")
+    wait_for_status(slow, "completed")
+    another_run_completes()
 
 
 def test_an_async_step_that_blocks_the_loop_holds_up_no_later_one_and_fails_none(probe):
