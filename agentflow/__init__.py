@@ -23,6 +23,7 @@ from agentflow.graph.nodes import END, START
 from agentflow.graph.policies import Recover, Retry, Sleep
 from agentflow.graph.registry import get_graph, register
 from agentflow.graph.review import Answer, Escalate, Review
+from agentflow.graph.wait import Wait
 
 __all__ = [
     "END",
@@ -52,6 +53,7 @@ __all__ = [
     "StepTimeout",
     "ThreadBusy",
     "Transient",
+    "Wait",
     "append",
     "get_graph",
     "register",

@@ -230,6 +230,7 @@ _ADVISERS: dict[str, Callable[[object], str | None]] = {
     "MAX_STATE_BYTES": _advise_on_count,
     "MAX_EMITTED_BYTES": _advise_on_count,
     "MAX_BRANCHES": _advise_on_count,
+    "MAX_MESSAGES": _advise_on_count,
     "MAX_DEPTH": _advise_on_count,
     "VISIBLE_RUNS": _advise_on_filter,
     "BASE_URL": _advise_on_url,

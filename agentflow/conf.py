@@ -12,6 +12,7 @@ DEFAULTS: dict[str, Any] = {
     "MAX_EMITTED_BYTES": 32 * 1024 * 1024,
     "MAX_BRANCHES": 10_000,
     "MAX_DEPTH": 20,
+    "MAX_MESSAGES": 10_000,
     "VISIBLE_RUNS": None,
     "BASE_URL": None,
     "MODEL": None,

@@ -13,7 +13,7 @@ from typing import Any
 from asgiref.sync import sync_to_async
 from django.db.models import QuerySet
 
-from agentflow.engine.commands import arguments, control, editing, forking, starting
+from agentflow.engine.commands import arguments, control, editing, forking, sending, starting
 from agentflow.engine.execution.context import refuse_own_thread
 from agentflow.engine.tree.transaction import Tree, locked
 from agentflow.engine.worker import inline
@@ -37,6 +37,7 @@ __all__ = [
     "release",
     "resume",
     "retry",
+    "send",
     "start",
     "stream",
     "tag",
@@ -96,6 +97,23 @@ def advance(run: Run, *, on_event: Callable[[Event], object] | None = None) -> R
     return _fresh(run)
 
 
+def send(
+    graph: Graph | str,
+    thread: str,
+    name: str,
+    value: Any = None,
+    *,
+    match: Any = None,
+    idempotency_key: str | None = None,
+    by: Any = None,
+) -> Run:
+    """Stores a message for a `Wait` of the run that holds the thread, and of its forks. It is kept until taken."""
+    plan, key = arguments.plan_of(graph), arguments.checked_key(idempotency_key, "idempotency_key")
+    thread = arguments.checked_key("" if thread is None else thread, "thread") or ""
+    refuse_own_thread(plan.name, thread)
+    return _fresh(sending.send(plan, thread, name, value, match=match, idempotency_key=key, by=arguments.actor(by)))
+
+
 def pause(run: Run, *, by: Any = None) -> Run:
     """Stops the run and its children before their next steps."""
     with _acting_on(run, by) as (tree, current):
@@ -117,24 +135,26 @@ def retry(run: Run, *, budget: Budget | Decimal | float | None = None, by: Any =
     return _fresh(run)
 
 
-def cancel(run: Run, *, by: Any = None) -> Run:
-    """Ends the whole tree. No step that is running will commit."""
+def cancel(run: Run, *, by: Any = None, undo: bool = True) -> Run:
+    """Ends the whole tree. No step that is running will commit. It is undone first, unless `undo` is False."""
     with _acting_on(run, by) as (tree, _):
-        control.cancel(tree)
+        control.cancel(tree, undo=undo)
     return _fresh(run)
 
 
-def release(run: Run, *, by: Any = None) -> Run:
-    """Tags a failed or unreleased run, and frees its thread."""
+def release(run: Run, *, by: Any = None, undo: bool = True) -> Run:
+    """Tags a failed or unreleased run, and frees its thread. With `undo`, a failed one is undone first."""
     with _acting_on(run, by) as (tree, _):
-        control.release(tree)
+        control.release(tree, undo=undo)
     return _fresh(run)
 
 
-def edit(run: Run, changes: _Values | None, *, goto: Target | None = None, by: Any = None) -> Run:
+def edit(
+    run: Run, changes: _Values | None, *, goto: Target | None = None, by: Any = None, keep_key: bool = False
+) -> Run:
     """Adds a checkpoint that replaces values. Open reviews are asked again; a paused or failed run stays so."""
     with _acting_on(run, by) as (tree, current):
-        editing.edit(tree, current, changes, goto)
+        editing.edit(tree, current, changes, goto, keep_key=keep_key)
     return _fresh(run)
 
 

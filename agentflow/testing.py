@@ -29,7 +29,7 @@ def assert_path(run: Run, expected: Sequence[Target]) -> None:
 
 def _steps(run: Run) -> Iterator[Checkpoint]:
     history = run.history()
-    yield from (one for one in history if one.kind == "step")
+    yield from (one for one in history if one.kind in ("step", "message"))
     splits = [(one.run_id, one.parent_id) for one in history if one.kind == "join"]
     for parent, origin in [*splits, (run.pk, run.head_id)]:
         for child in Run.objects.filter(parent=parent, origin=origin):

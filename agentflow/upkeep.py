@@ -33,7 +33,9 @@ def misfits() -> Iterator[tuple[Run, str]]:
     live = Run.objects.filter(status__in=UNFINISHED, root__released=False).order_by("pk")
     batch = list(live[:500])
     while batch:
-        yield from ((run, reason) for run in batch if (reason := compatibility.misfit(run)))
+        yield from (
+            (run, reason) for run in batch if (reason := compatibility.misfit(run) or compatibility.undo_misfit(run))
+        )
         batch = list(live.filter(pk__gt=batch[-1].pk)[:500])
 
 

@@ -13,8 +13,10 @@ from agentflow.graph.nodes import Exit, Node, Target, name_of
 from agentflow.graph.plan import Plan
 from agentflow.graph.policies import Duration, Retry, Sleep
 from agentflow.graph.review import Review
+from agentflow.graph.wait import Wait
 
 F = TypeVar("F", bound=Function)
+_KINDS = {"review": Review, "sleep": Sleep, "wait": Wait}
 _OPTIONS = [option.name for option in fields(Node) if option.name not in ("name", "kind", "action")]
 
 
@@ -60,8 +62,8 @@ class Graph:
     def __repr__(self) -> str:
         return f"<Graph {self.name}>"
 
-    def add(self, name: str, action: "Function | Review | Sleep | Graph", **options: Any) -> None:
-        """Adds a node: a function, a Review, a Sleep or another Graph."""
+    def add(self, name: str, action: "Function | Review | Sleep | Wait | Graph", **options: Any) -> None:
+        """Adds a node: a function, a Review, a Sleep, a Wait or another Graph."""
         plan = self._unfrozen()
         for option in [option for option in options if option not in _OPTIONS]:
             plan.faults.append(f"Node {name!r} has the unknown option {option!r}. {_suggest(option, _OPTIONS)}")
@@ -74,7 +76,7 @@ class Graph:
         if isinstance(action, Graph):
             plan.nodes[name] = Node(name=name, kind="subgraph", action=action._plan, **options)
         else:
-            kind = "review" if isinstance(action, Review) else "sleep" if isinstance(action, Sleep) else "step"
+            kind = next((kind for kind, of in _KINDS.items() if isinstance(action, of)), "step")
             plan.nodes[name] = Node(name=name, kind=kind, action=action, **options)
 
     @overload

@@ -2,11 +2,21 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, Protocol
 from uuid import UUID
 
 from agentflow.graph.review import Answer, Review
+
+
+@dataclass(frozen=True)
+class Undoing:
+    """The visit that an undo reverses."""
+
+    idempotency_key: str
+    in_doubt: bool
+    """It was attempted and never committed, so it may or may not have acted."""
 
 
 class Context(Protocol):
@@ -17,6 +27,7 @@ class Context(Protocol):
     node: str
     path: str
     attempt: int
+    undoing: Undoing | None
 
     @property
     def user(self) -> Any:

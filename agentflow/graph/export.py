@@ -5,23 +5,21 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
-from agentflow.graph.nodes import END, START
+from agentflow.graph.nodes import END, START, Node
 from agentflow.graph.plan import Plan
 
-_SHAPES = {"start": '(["{}"])', "end": '(["{}"])', "review": '{{{{"{}"}}}}', "sleep": '("{}")'}
+_SHAPES = {"start": '(["{}"])', "end": '(["{}"])', "review": '{{{{"{}"}}}}', "sleep": '("{}")', "wait": '>"{}"]'}
 
 
 def to_json(plan: Plan) -> dict[str, Any]:
-    """Nodes have the types start, end, step, review, sleep and subgraph. `subgraphs` is keyed by node name.
+    """Nodes have the types start, end, step, review, sleep, wait and subgraph. `subgraphs` is keyed by node name.
 
-    An edge's `data.kind` is edge, route, decision (a review's route), parallel or map; the last two name their join.
+    An edge's `data.kind` is edge, route, decision (a review's route, or a wait's deadline), parallel or map.
+    The last two name their join.
     """
     described = [
         (START, "start", {"label": "start"}),
-        *(
-            (node.name, node.kind, {"label": node.name, "approval": bool(node.approval), "aliases": list(node.aliases)})
-            for node in plan.nodes.values()
-        ),
+        *((node.name, node.kind, _data(node)) for node in plan.nodes.values()),
         (END, "end", {"label": "end"}),
     ]
     return {
@@ -39,15 +37,19 @@ def to_json(plan: Plan) -> dict[str, Any]:
     }
 
 
+def _data(node: Node) -> dict[str, Any]:
+    data = {"label": node.name, "approval": bool(node.approval), "aliases": list(node.aliases)}
+    return {**data, "undo": True} if node.undo else data
+
+
 def _edges(plan: Plan) -> Iterator[tuple[str, str, str, dict[str, Any]]]:
     for source in (START, *plan.nodes):
         if way := plan.exits.get(source):
             for label, target in way.targets.items():
                 text = f"each of {way.over}" if way.kind == "map" else "" if label == target else str(label)
                 yield source, target, text, {"kind": way.kind, **({"join": way.join} if way.splits else {})}
-        if source != START and (review := plan.nodes[source].review):
-            for decision, target in plan.routes(review).items():
-                yield source, target, decision, {"kind": "decision"}
+        for label, target in plan.side_exits(plan.nodes[source]) if source != START else ():
+            yield source, target, label, {"kind": "decision"}
 
 
 def to_mermaid(structure: dict[str, Any]) -> str:

@@ -42,14 +42,18 @@ def parameters(function: Function) -> dict[str, bool]:
     return read(function)
 
 
+def required(function: Function) -> list[str]:
+    return [name for name, is_required in parameters(function).items() if is_required]
+
+
 def arguments(function: Function, state: Mapping[str, Any], ctx: object = None) -> dict[str, Any]:
     found: dict[str, Any] = {}
-    for name, required in parameters(function).items():
+    for name, is_required in parameters(function).items():
         if name in RESERVED:
             found[name] = state if name == "state" else ctx
         elif name in state:
             found[name] = state[name]
-        elif required:
+        elif is_required:
             raise MissingInput(name)
     return found
 

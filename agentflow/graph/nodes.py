@@ -18,7 +18,7 @@ def name_of(target: Any) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Node:
-    """`kind` is "step", "review", "sleep" or "subgraph". An option left as None follows the graph's."""
+    """`kind` is "step", "review", "sleep", "wait" or "subgraph". An option left as None follows the graph's."""
 
     name: str
     kind: str
@@ -27,6 +27,7 @@ class Node:
     retry: Retry | None = None
     timeout: Duration | None = None
     on_error: Function | None = None
+    undo: Function | None = None
     optional: bool = False
     atomic: bool = True
     cost: Any = None
@@ -39,6 +40,11 @@ class Node:
     def review(self) -> Any:
         """The review that is asked at this node, as the node itself or as its gate."""
         return self.action if self.kind == "review" else self.approval
+
+    @property
+    def timer(self) -> Any:
+        """How long a sleep or a wait lasts: a duration, a function of state, or None."""
+        return self.action.duration if self.kind == "sleep" else self.action.deadline if self.kind == "wait" else None
 
     @cached_property
     def is_async(self) -> bool:

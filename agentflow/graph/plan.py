@@ -1,6 +1,6 @@
 """A graph as the engine sees it, and the pure decision of what runs next."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -12,7 +12,7 @@ from agentflow.graph.budget import Budget
 from agentflow.graph.codec import Codec, Load
 from agentflow.graph.functions import Function, evaluate, parameters
 from agentflow.graph.nodes import END, START, Exit, Node, name_of
-from agentflow.graph.policies import Duration, Retry
+from agentflow.graph.policies import Duration, Retry, seconds
 from agentflow.graph.state import State, View
 
 # No deeper structure can be stored as JSON. MAX_DEPTH itself is left to the run, which may never take the deepest path.
@@ -49,6 +49,9 @@ class Plan:
     def view(self, state: State, load: Load) -> View:
         return View(self.codec, state, load, clone=self.clone_state)
 
+    def timeout_of(self, node: Node | None) -> float:
+        return seconds(self.timeout if node is None or node.timeout is None else node.timeout, "timeout")
+
     def name_of(self, target: Any) -> str:
         """The name of a node that is given by name or by its function."""
         if not isinstance(target, str):
@@ -59,6 +62,42 @@ class Plan:
 
     def routes(self, review: reviews.Review) -> dict[str, str]:
         return {decision: self.name_of(target) for decision, target in (review.routes or {}).items()}
+
+    def side_exits(self, node: Node) -> Iterator[tuple[str, str]]:
+        """The ways on from a node other than its own, each a label and a node: a review's routes, and a deadline's."""
+        if isinstance(node.review, reviews.Review):
+            yield from self.routes(node.review).items()
+        if node.kind == "wait" and node.action.on_deadline is not None:
+            yield "deadline", self.name_of(node.action.on_deadline)
+
+    @cached_property
+    def waits(self) -> dict[str, tuple["Plan", Node]]:
+        """Every Wait at any depth, by its path, with the graph that it is in."""
+        found = {name: (self, node) for name, node in self.nodes.items() if node.kind == "wait"}
+        for node in self.nodes.values():
+            if node.kind == "subgraph":
+                found |= {f"{node.name}/{path}": wait for path, wait in node.action.waits.items()}
+        return found
+
+    def spellings(self, path: str) -> list[str]:
+        """A node's path as it is today, and then under each of its and its subgraphs' former names."""
+        first, _, rest = path.partition("/")
+        node = self.node(first)
+        tails = [f"/{tail}" for tail in node.action.spellings(rest)] if rest else [""]
+        return [name + tail for name in (node.name, *node.aliases) for tail in tails]
+
+    def find_wait(self, name: Any) -> str:
+        """The path of the Wait that a sender names."""
+        given = (name if isinstance(name, str) else name_of(name)).strip()
+        spelt = {path: self.spellings(path) for path in self.waits}
+        found = [path for path, ways in spelt.items() if given in ways]
+        found = found or [path for path, ways in spelt.items() if any(way.endswith(f"/{given}") for way in ways)]
+        if len(found) > 1:
+            raise InvalidState(f"Several waits are named {given!r}. Give its path: {', '.join(found[:20])}.", "name")
+        if not found:
+            hint = _suggest(given, self.waits)
+            raise InvalidState(f"Graph {self.name!r} has no Wait named {given!r:.100}. {hint}", "name")
+        return found[0]
 
     def current_name(self, stored: str) -> str:
         """What a stored node name is called today."""
@@ -89,8 +128,8 @@ class Plan:
             seen.add(name)
             if way := self.exits.get(name):
                 ahead += [*way.targets.values(), *([way.join] if way.splits else [])]
-            if (node := self.nodes.get(name)) and isinstance(node.review, reviews.Review):
-                ahead += self.routes(node.review).values()
+            if node := self.nodes.get(name):
+                ahead += (target for _, target in self.side_exits(node))
         return seen
 
     def branch_nodes(self, split: Exit) -> set[str]:

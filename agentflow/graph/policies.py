@@ -113,10 +113,11 @@ class Failure:
 
 @dataclass(frozen=True)
 class Recover:
-    """What `on_error` returns to save a run."""
+    """What `on_error` returns."""
 
     _again: bool
     _update: Mapping[str, Any] | None
+    _gives_up: bool = False
 
     @classmethod
     def retry(cls, update: Mapping[str, Any] | None = None) -> "Recover":
@@ -127,3 +128,8 @@ class Recover:
     def result(cls, update: Mapping[str, Any] | None) -> "Recover":
         """Goes on as if the step had returned the update."""
         return cls(False, update)
+
+    @classmethod
+    def give_up(cls) -> "Recover":
+        """Stops the other branches, undoes what the run did, and then fails it and frees its thread."""
+        return cls(False, None, True)

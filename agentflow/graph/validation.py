@@ -13,15 +13,24 @@ from agentflow.errors import InvalidGraph, InvalidState, _suggest
 from agentflow.graph import review as reviews
 from agentflow.graph.annotations import append
 from agentflow.graph.budget import Budget
-from agentflow.graph.codec import Key
-from agentflow.graph.functions import is_async, parameters, placeholders, signature
+from agentflow.graph.codec import RESERVED, Key
+from agentflow.graph.functions import is_async, parameters, placeholders, required, signature
 from agentflow.graph.nodes import END, START, Exit, Node
 from agentflow.graph.plan import Plan
 from agentflow.graph.policies import Retry, amount, count, seconds
+from agentflow.graph.wait import Wait
 
 Faults = Iterator[str]
 _NAME = re.compile(r"[^/\x00-\x1f\ud800-\udfff]{1,100}")
-_STEP_OPTIONS = {"retry": None, "timeout": None, "on_error": None, "optional": False, "atomic": True, "cost": None}
+_STEP_OPTIONS = {
+    "retry": None,
+    "timeout": None,
+    "on_error": None,
+    "undo": None,
+    "optional": False,
+    "atomic": True,
+    "cost": None,
+}
 
 
 def faults(plan: Plan, within: tuple[Plan, ...] = ()) -> list[str]:
@@ -72,6 +81,8 @@ def _node(plan: Plan, node: Node) -> Faults:
     if node.kind == "step":
         yield from _function(plan, node.action, "its function", is_step=True)
         yield from _failure_options(node)
+        if node.undo is not None:
+            yield from _undo(plan, node.undo)
         if callable(node.cost):
             yield from _function(plan, node.cost, "cost")
         elif node.cost is not None:
@@ -81,8 +92,10 @@ def _node(plan: Plan, node: Node) -> Faults:
             option for option, default in {**_STEP_OPTIONS, "queue": ""}.items() if getattr(node, option) != default
         ]
         yield from (f"{option} applies only to a function, not to a {node.kind}." for option in given)
-    if node.kind == "sleep" and callable(node.action.duration):
-        yield from _function(plan, node.action.duration, "the duration")
+    if callable(node.timer):
+        yield from _function(plan, node.timer, "the duration" if node.kind == "sleep" else "the deadline")
+    if node.kind == "wait":
+        yield from _wait(plan, node.action)
     if node.kind == "subgraph":
         yield from _subgraph(plan, node)
     elif node.takes is not None or node.gives is not None:
@@ -91,6 +104,19 @@ def _node(plan: Plan, node: Node) -> Faults:
         yield "approval takes a Review(...), on a node that is not itself one."
     elif node.review:
         yield from review_faults(plan, node.review)
+
+
+def _undo(plan: Plan, undo: Any) -> Faults:
+    found = list(_function(plan, undo, "its undo", is_step=True))
+    yield from found or _keys(plan, [name for name in required(undo) if name not in RESERVED], "its undo")
+
+
+def _wait(plan: Plan, wait: Wait) -> Faults:
+    yield from _keys(plan, [] if wait.into is None else [wait.into], "into")
+    if wait.match is not None:
+        yield from _function(plan, wait.match, "match")
+    if wait.on_deadline is not None:
+        yield from _targets(plan, [plan.name_of(wait.on_deadline)])
 
 
 def _subgraph(plan: Plan, node: Node) -> Faults:
@@ -231,10 +257,10 @@ def _function(plan: Plan, function: Any, what: str, *, is_step: bool = False) ->
         return
     if any(one.kind is one.POSITIONAL_ONLY and one.default is one.empty for one in declared):
         yield f"{what} gets its arguments by name, so none can be positional-only."
-    for name, required in parameters(function).items():
+    for name, is_required in parameters(function).items():
         if name == "ctx" and not is_step:
             yield f"{what} cannot take ctx, which only steps get."
-        elif required and name not in ("state", "ctx") and name not in plan.codec.keys:
+        elif is_required and name not in ("state", "ctx") and name not in plan.codec.keys:
             yield f"{what} takes {name!r}, which is no state key. {_suggest(name, plan.codec.keys)}"
 
 

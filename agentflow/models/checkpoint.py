@@ -23,6 +23,8 @@ class Checkpoint(models.Model):
         JOIN = "join", _("Join")
         EDIT = "edit", _("Edit")
         FORK = "fork", _("Fork")
+        MESSAGE = "message", _("Message")
+        UNDO = "undo", _("Undone")
 
     id = models.UUIDField(primary_key=True, default=new_id, editable=False)
     run = models.ForeignKey("agentflow.Run", related_name="checkpoints", **LINK)

@@ -9,6 +9,7 @@ from agentflow.models.checkpoint import Checkpoint
 from agentflow.models.run import ENDED, Run
 
 AT_REST = (*ENDED, "failed", "waiting", "blocked")
+_EVENT_KINDS = {"input": "started", "skip": "skipped", "message": "received", "undo": "undone"}
 
 
 class Event(models.Model):
@@ -67,6 +68,6 @@ def _step_event(checkpoint: Checkpoint) -> Event:
     shared = ("root_id", "run_id", "seq", "node", "path", "attempt", "created_at")
     return Event(
         **{name: getattr(checkpoint, name) for name in shared},
-        kind={"input": "started", "skip": "skipped"}.get(checkpoint.kind, "step"),
+        kind=_EVENT_KINDS.get(checkpoint.kind, "step"),
         payload=dumps({"checkpoint": checkpoint.pk, "next": checkpoint.next, "update": checkpoint._plain_update()}),
     )

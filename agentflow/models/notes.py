@@ -57,6 +57,10 @@ class Memo(_Notes):
     """The run whose budget an approval raises, and by how much."""
     gathered: int = 0
     """Bytes that its branches are certain to add at their join."""
+    undoing: int | None = None
+    """The effect that this visit undoes."""
+    ending: dict[str, Any] = field(default_factory=dict)
+    """While it undoes: the fields that the run ends with, and whether to "release" it. Each undo hands it on."""
     once: dict[str, Any] = field(default_factory=dict)
     """Results of `ctx.once` in format 1. They are read, and never added to."""
 
@@ -72,5 +76,7 @@ class Options(_Notes):
     """It, or a run above it, has a budget."""
     budget: dict[str, Any] = field(default_factory=dict)
     """A budget that was given to a verb: its "limit", and the question to "ask"."""
+    undoable: bool = False
+    """On a top-level run: its tree has effects."""
     pause_before: list[str] = field(default_factory=list)
     pause_after: list[str] = field(default_factory=list)

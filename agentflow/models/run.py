@@ -1,3 +1,4 @@
+import hashlib
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 from uuid import UUID
@@ -27,10 +28,13 @@ LEAVE = "leave"  # choose the way out of it
 SPLIT = "split"  # start the branches that follow it
 JOIN = "join"  # merge those branches
 RETURN = "return"  # merge the subgraph that it is
+UNDO = "undo"  # reverse a visit to it, anywhere in the tree
 
-HAS_ONCE_ROWS = 1 << 30
-"""A bit of `Run.version`, for one visit. A worker of format 1 would not see the rows, and would repeat their calls.
-It takes the run for one of a later version instead, and leaves it blocked for a worker that can read it.
+NEEDS_FORMAT_2 = 1 << 30
+"""A bit of `Run.version`, for a visit that has `once` rows or is an undo.
+
+A worker of format 1 would repeat the calls, or run the step forwards. It takes the run for one of a later version
+instead, and leaves it blocked for a newer worker.
 """
 
 
@@ -50,6 +54,7 @@ class Run(models.Model):
     class Wait(models.TextChoices):
         QUESTION = "question"  # a review or a pause, by its id
         SLEEP = "sleep"
+        MESSAGE = "message"  # by its slot
         BUDGET = "budget"  # the answer to another branch's question
         CHILDREN = "children"
 
@@ -76,6 +81,7 @@ class Run(models.Model):
     options = models.TextField(default="{}")  # Options
     ancestor = models.ForeignKey("self", null=True, related_name="+", db_index=False, **LINK)  # forked or remembered
     seq = models.BigIntegerField(default=0)  # the tree's last event
+    unread = models.IntegerField(default=0, db_default=0)  # the tree's messages
 
     # The code that it last ran under. `graph` always names the top-level graph, and `scope` the subgraph within it.
     scope = models.TextField(default="")
@@ -158,6 +164,10 @@ class Run(models.Model):
             models.Index(name="agentflow_run_newest", fields=["created_at"], condition=Q(parent__isnull=True)),
             models.Index(name="agentflow_run_children", fields=["parent", "status"], condition=Q(parent__isnull=False)),
             models.Index(name="agentflow_run_held", fields=["held_by", "position"], condition=Q(held_by__isnull=False)),
+            models.Index(name="agentflow_run_failed", fields=["root"], condition=Q(status="failed")),
+            models.Index(
+                name="agentflow_run_listening", fields=["root", "wait_key", "id"], condition=Q(wait="message")
+            ),
             models.Index(name="agentflow_run_ancestor", fields=["ancestor"], condition=Q(ancestor__isnull=False)),
         )
 
@@ -172,7 +182,7 @@ class Run(models.Model):
     @property
     def next(self) -> list[str]:
         """The names of the nodes to run next."""
-        if self.status in ENDED or self.head is None:
+        if self.status in ENDED or self.phase == UNDO or self.head is None:
             return []
         if self.phase in (JOIN, RETURN):
             ahead = Run.objects.filter(pk__in=self._family(), status__in=UNFINISHED, phase=ENTER).exclude(node=END)
@@ -194,7 +204,11 @@ class Run(models.Model):
 
     @property
     def _version(self) -> int:
-        return self.version & ~HAS_ONCE_ROWS
+        return self.version & ~NEEDS_FORMAT_2
+
+    @property
+    def _visit_key(self) -> str:
+        return hashlib.sha256(f"{self.pk}:{self.visit}".encode()).hexdigest()[:32]
 
     @property
     def _memo(self) -> Memo:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from datetime import timedelta
 
 import pytest
-from django.db.models import F
+from django.db.models import F, Q
 
 from agentflow import Conflict, register, reviews, runs
 from agentflow.engine.execution.driver import drive
@@ -68,7 +68,8 @@ def move_one(rng):
 
 def help_along(rng):
     """Does one of the things that a stopped run waits for."""
-    stopped = [*PendingResponse.objects.filter(status="open").order_by("id"), *Run.objects.filter(status="failed")]
+    failed = Run.objects.filter(status="failed", root__released=False).filter(~Q(root__phase="undo") | Q(parent=None))
+    stopped = [*PendingResponse.objects.filter(status="open").order_by("id"), *failed]
     chosen = rng.choice([*stopped, None])
     if chosen is None:
         Run.objects.exclude(due=None).update(due=F("due") - 100)

@@ -44,7 +44,7 @@ FULL_ONLY = (
 )
 """Each takes about a minute, and repeats a test that the short matrix keeps with one thing changed."""
 
-DEALT = ("tests/engine/test_random_graphs.py",)
+DEALT = ("tests/engine/test_random_graphs.py", "tests/engine/test_random_undo.py")
 """Many seeds of one test, of which the short matrix gives each vendor about half."""
 
 SLOW = (

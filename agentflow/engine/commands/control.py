@@ -7,8 +7,8 @@ from typing import Any
 from django.db.models import QuerySet
 
 from agentflow.engine.commands import arguments
-from agentflow.engine.commands.editing import note_editor
-from agentflow.engine.state import compatibility, edit_rules, visits
+from agentflow.engine.commands.editing import note_editor, way_from
+from agentflow.engine.state import compatibility, drafts, edit_rules, visits
 from agentflow.engine.tree import checkpoints, status, threads
 from agentflow.engine.tree.transaction import Tree
 from agentflow.engine.waits import parking, questions, upgrade
@@ -17,11 +17,16 @@ from agentflow.graph.codec import dumps
 from agentflow.graph.functions import on_callers_values
 from agentflow.graph.nodes import END
 from agentflow.models import Run
-from agentflow.models.run import ENDED, ENTER, UNFINISHED
+from agentflow.models.run import ENDED, ENTER, UNDO, UNFINISHED
 
 
 def _refuse(run: Run, verb: str) -> Conflict:
     return Conflict(f"Run {run.pk} is {run.status}{' and released' if run.released else ''}, so it cannot be {verb}.")
+
+
+def _refuse_while_undoing(tree: Tree, verb: str) -> None:
+    if tree.root.phase == UNDO:
+        raise Conflict(f"Run {tree.root.pk} is being undone, so it cannot be {verb}.")
 
 
 def _unfinished(run: Run) -> QuerySet[Run]:
@@ -30,6 +35,7 @@ def _unfinished(run: Run) -> QuerySet[Run]:
 
 
 def pause(tree: Tree, run: Run) -> None:
+    _refuse_while_undoing(tree, "paused")
     if run.status in (*ENDED, "failed"):
         raise _refuse(run, "paused")
     tree.set_all(_unfinished(run), pausing=True)
@@ -69,18 +75,27 @@ def _apply(tree: Tree, run: Run, update: Any) -> None:
     for name in writer.transients:
         raise InvalidState(f"{name!r} is Transient, so only a step can set it.", name)
     delta = writer.finish()
-    before, after = visit.frame.state.values, visits.changed(visit, delta).values
+    state = visits.changed(visit, delta)
+    before, after = visit.frame.state.values, state.values
     tree.flush()
     edit_rules.protect_approvals(
         run, run.head_id, [key for key in delta.keys if dumps(before.get(key)) != dumps(after[key])]
     )
-    checkpoints.write_within_visit(tree, visit, "edit", delta)
+    way = way_from(visit, state)
+    if way.phase == run.phase == ENTER and way.node == run.node:
+        checkpoints.write_within_visit(tree, visit, "edit", delta)
+    else:  # or a new amount could pass on a route that was chosen for the old one
+        checkpoints.write(tree, visit, drafts.draft(visit, "edit", "", delta, state, way))
     note_editor(tree)
 
 
 def retry(tree: Tree, run: Run, given: Any) -> None:
     budget = arguments.limit_of(given)
-    if run.status != "failed" or tree.root.released:
+    if tree.root.phase == UNDO and tree.root.status == "failed":
+        _try_again(tree, tree.root)
+        return
+    _refuse_while_undoing(tree, "retried")
+    if tree.root.released or not _unfinished(run).filter(status="failed").exists():
         raise _refuse(tree.root if tree.root.released else run, "retried")
     if budget is not None:
         for one in tree.select(_unfinished(tree.root)):
@@ -95,24 +110,45 @@ def retry(tree: Tree, run: Run, given: Any) -> None:
         if budget is not None and one.budget is not None and one.error.startswith(BudgetExceeded.__name__):
             tree.set(one, budget=max(one.budget, budget))
         if one.pk not in parents:
-            checkpoints.remember(tree, one, failures=0, recoveries=0)
-            tree.set(one, crashes=0, error="", traceback="", ended_at=None)
-            tree.log(one, "resumed", {"reason": "Retried"})
-            status.wake(tree, one)
+            _try_again(tree, one)
 
 
-def cancel(tree: Tree) -> None:
+def _try_again(tree: Tree, run: Run) -> None:
+    checkpoints.remember(tree, run, failures=0, recoveries=0)
+    tree.set(run, crashes=0, error="", traceback="", ended_at=None)
+    tree.log(run, "resumed", {"reason": "Retried"})
+    status.wake(tree, run)
+
+
+def cancel(tree: Tree, *, undo: bool) -> None:
     root = tree.root
     if root.status in ENDED or root.released:
         raise _refuse(root, "cancelled")
-    status.end(tree, root, "cancelled", f"Cancelled by {tree.by.get_username()}" if tree.by else "Cancelled")
+    if root.phase == UNDO:
+        _steer_undoing(tree, undo=undo)
+    else:
+        reason = f"Cancelled by {tree.by.get_username()}" if tree.by else "Cancelled"
+        status.end(tree, root, "cancelled", reason, undo=undo)
 
 
-def release(tree: Tree) -> None:
+def release(tree: Tree, *, undo: bool) -> None:
     root = tree.root
     if root.released or root.status not in (*ENDED, "failed"):
         raise _refuse(root, "released")
     if root._options.keep:  # the thread's memory goes with it, so the next run starts empty
         remembered = threads.runs_on(root.graph, root.thread).filter(released=False, status__in=ENDED)
         remembered.filter(ended_at__lte=root.ended_at).update(released=True)
-    threads.leave(tree, release=True)
+    if root.phase == UNDO:
+        checkpoints.remember(tree, root, ending={**root._memo.ending, "release": True})
+        _steer_undoing(tree, undo=undo)
+    elif not (root.status == "failed" and status.start_undoing(tree, release=True, undo=undo)):
+        threads.leave(tree, release=True)
+
+
+def _steer_undoing(tree: Tree, *, undo: bool) -> None:
+    if not undo:
+        status.stop_undoing(tree)
+    elif tree.root.status == "failed":
+        _try_again(tree, tree.root)
+    else:
+        raise Conflict(f"Run {tree.root.pk} is already being undone. Pass undo=False to stop and leave what remains.")

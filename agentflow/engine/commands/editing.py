@@ -1,5 +1,6 @@
 """Edits a run, by adding a checkpoint."""
 
+from dataclasses import replace
 from typing import Any
 
 from django.utils import timezone
@@ -15,7 +16,8 @@ from agentflow.graph.nodes import END, Target
 from agentflow.graph.state import Delta, State
 from agentflow.models import Run
 from agentflow.models.editor import Editor
-from agentflow.models.run import ENDED, ENTER, JOIN, RETURN
+from agentflow.models.notes import Memo
+from agentflow.models.run import ENDED, ENTER, JOIN, RETURN, UNDO
 
 
 def note_editor(tree: Tree) -> None:
@@ -28,13 +30,18 @@ def plan_change(visit: Visit, changes: Any, goto: str | None = None) -> tuple[De
     delta = visit.writer().replace(changes).finish()
     edit_rules.protect_reducers(visit.run, delta.keys)
     state = visits.changed(visit, delta)
-    phase, node = (ENTER, goto) if goto else visit.frame.restart
+    return delta, state, visits.into(goto) if goto else way_from(visit, state)
+
+
+def way_from(visit: Visit, state: State) -> Way:
+    """Chooses the way on from the visit's checkpoint again, on changed values."""
+    phase, node = visit.frame.restart
     node = visit.plan.current_name(node)
     with on_callers_values(f"The route after {node!r}"):
-        return delta, state, visits.into(node) if phase == ENTER else visits.out_of(visit.plan, node, state)
+        return visits.into(node) if phase == ENTER else visits.out_of(visit.plan, node, state)
 
 
-def edit(tree: Tree, run: Run, changes: Any, target: Target | None) -> None:
+def edit(tree: Tree, run: Run, changes: Any, target: Target | None, *, keep_key: bool = False) -> None:
     _check_editable(tree, run, target)
     visit = _editable_visit(tree, run)
     goto = None if target is None else visit.plan.name_of(target)
@@ -48,7 +55,10 @@ def edit(tree: Tree, run: Run, changes: Any, target: Target | None) -> None:
     edit_rules.protect_approvals(run, run.head_id, delta.keys)
     pending = questions.open_on(run)
     is_paused = pending is not None and pending.kind == "interrupt"
-    checkpoints.write(tree, visit, drafts.draft(visit, "edit", "", delta, state, None if run.status in ENDED else way))
+    checkpoint = drafts.draft(visit, "edit", "", delta, state, None if run.status in ENDED else way)
+    if run.status not in ENDED and way.phase == run.phase == ENTER and way.node == run.node:
+        checkpoint.fields.update(_staying(visit, delta, keep_key=keep_key))
+    checkpoints.write(tree, visit, checkpoint)
     tree.log(run, "edited", {"checkpoint": run.head_id, "keys": delta.keys})
     note_editor(tree)
     if pending and not is_paused:
@@ -57,11 +67,22 @@ def edit(tree: Tree, run: Run, changes: Any, target: Target | None) -> None:
         parking.unpark(tree, run)
 
 
+def _staying(visit: Visit, delta: Delta, *, keep_key: bool) -> dict[str, Any]:
+    """What a run keeps of its visit when an edit leaves it at the same node. Approvals are never among it."""
+    run, memo = visit.run, Memo(until=visits.timer_after(visit, delta.keys))
+    if not keep_key:
+        return {"memo": memo.dumps()}
+    memo = replace(memo, once=run._memo.once, cost=run._memo.cost)
+    return {"memo": memo.dumps(), "visit": run.visit, "attempt": run.attempt, "version": run.version}
+
+
 def _check_editable(tree: Tree, run: Run, goto: Target | None) -> None:
     parent = tree.get(run.parent_id) if run.parent_id else None
     why = ""
     if tree.root.released:
         why = "it is released. Fork it instead"
+    elif tree.root.phase == UNDO:
+        why = "it is being undone"
     elif run.head_id is None:
         why = "it has not begun"
     elif run.leased or (parent and parent.leased):

@@ -9,11 +9,12 @@ from django.utils import timezone
 
 from agentflow.engine.commands.editing import note_editor, plan_change
 from agentflow.engine.state import compatibility, drafts, edit_rules, loading
+from agentflow.engine.state.history import History
 from agentflow.engine.state.loading import Frame
 from agentflow.engine.state.visits import Visit
-from agentflow.engine.tree import checkpoints, status, threads
+from agentflow.engine.tree import checkpoints, effects, status, threads
 from agentflow.engine.tree.transaction import Tree
-from agentflow.engine.waits import upgrade
+from agentflow.engine.waits import messages, upgrade
 from agentflow.graph.state import Delta, State
 from agentflow.models import Checkpoint, Run
 from agentflow.models.base import new_id
@@ -42,6 +43,8 @@ def fork(source: Tree, run: Run, checkpoint: Checkpoint, changes: Any) -> Run:
     root = _copy(line[0], None, fork_label=_next_label(run), ancestor_id=source.root.pk)
     root.position = 0
     tree = Tree(root, source.by)
+    if source.root._options.undoable:
+        effects.inherit(tree, History(checkpoint))
     copy = root
     for above, below in pairwise(line):
         _carry(tree, copy, above, loading.load(below.origin_id, above))
@@ -50,6 +53,8 @@ def fork(source: Tree, run: Run, checkpoint: Checkpoint, changes: Any) -> Run:
             _copy_sibling(tree, sibling, copy)
         copy = _copy(below, copy)
     _diverge(tree, copy, run, checkpoint, changes)
+    if compatibility.top_plan(run).waits:
+        messages.inherit(tree, source.root, History(checkpoint))
     tree.log(root, "forked", {"checkpoint": checkpoint.pk, "run": source.root.pk}, node="")
     for user_id in Editor.objects.filter(root=source.root.pk).values_list("user_id", flat=True).distinct():
         tree.insert(Editor, {"root_id": root.pk, "user_id": user_id, "created_at": root.created_at})

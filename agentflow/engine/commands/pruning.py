@@ -8,11 +8,14 @@ from uuid import UUID
 from django.db.models import OuterRef, Q, Subquery
 
 from agentflow.engine import db
+from agentflow.engine.tree import effects
 from agentflow.models import Checkpoint, PendingResponse, Run, Tag
 from agentflow.models.assignee import Assignee
 from agentflow.models.decision import Decision
 from agentflow.models.editor import Editor
+from agentflow.models.effect import Effect
 from agentflow.models.event import Event
+from agentflow.models.message import Delivery, Message
 from agentflow.models.notice import Notice
 from agentflow.models.once_result import OnceResult
 from agentflow.models.planner import along_indexes
@@ -23,6 +26,9 @@ _TABLES: list[tuple[Any, str]] = [
     (Decision, "pending__root"),
     (Assignee, "pending__root"),
     (PendingResponse, "root"),
+    (Effect, "root"),
+    (Delivery, "root"),
+    (Message, "family"),
     (Notice, "root"),
     (OnceResult, "run__root"),
     (Editor, "root"),
@@ -54,6 +60,7 @@ def prune(before: datetime, keep_tags: int, *, dry_run: bool) -> Iterator[int]:
             if dry_run:
                 spared |= {row[1] for row in rows if row[4] and row[1] in doomed}
             else:
+                effects.keep_for_good(doomed)
                 for model, root in _TABLES:
                     rows_of = model.objects.filter(**{f"{root}__in": doomed})
                     rows_of._raw_delete(rows_of.db)

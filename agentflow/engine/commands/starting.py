@@ -23,6 +23,7 @@ from agentflow.graph.state import Delta, State
 from agentflow.models import Run
 from agentflow.models.base import load_rows, new_id
 from agentflow.models.notes import Memo, Options
+from agentflow.models.run import UNDO
 from agentflow.models.start_key import StartKey
 
 
@@ -112,10 +113,13 @@ def _make_room(run: Run, if_busy: str, by: Any) -> Run | None:
     lock_thread(run.graph, run.thread)
     holders = threads.holders(run.graph, run.thread)
     if if_busy == "replace":
+        undoing = None
         for holder in holders:  # from the back, so that none gets its turn
             with locked(holder, by) as (tree, current):
-                status.end(tree, current, "cancelled", f"Replaced by run {run.pk}")
-        return None
+                if current.phase != UNDO:
+                    status.end(tree, current, "cancelled", f"Replaced by run {run.pk}")
+                undoing = current if current.phase == UNDO else undoing
+        return undoing
     newest = holders.first()
     if newest and newest.position and (fork := holders.filter(position=0).first()):  # a fork does not join the line
         newest = max(newest, fork, key=lambda holder: holder.created_at)

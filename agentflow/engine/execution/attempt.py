@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,18 +23,19 @@ from agentflow.engine.execution.step_transaction import StepTransaction
 from agentflow.engine.execution.watch import Call
 from agentflow.engine.state import drafts, reviews, visits
 from agentflow.engine.state.drafts import Draft
-from agentflow.engine.state.visits import Visit, Way
+from agentflow.engine.state.visits import Visit
+from agentflow.engine.tree import effects
 from agentflow.engine.tree.transaction import fenced
 from agentflow.engine.waits import budgets, questions
-from agentflow.errors import StepTimeout
+from agentflow.errors import InvalidState, StepTimeout
 from agentflow.graph import host
 from agentflow.graph.context import Pause, current_pauses
 from agentflow.graph.functions import arguments, evaluate, parameters
 from agentflow.graph.nodes import Node
 from agentflow.graph.policies import amount
-from agentflow.graph.state import Delta, State
 from agentflow.models import Run
 
+logger = logging.getLogger("agentflow")
 _ASYNC_GRACE = 0.5  # an async step cancels itself at its timeout, which is gentler than ending its session
 
 
@@ -54,12 +56,13 @@ def run_step(visit: Visit, node: Node, lease: Lease) -> Visit:
 class Attempt:
     def __init__(self, visit: Visit, node: Node, lease: Lease, estimate: Decimal) -> None:
         self._visit, self._node, self._lease = visit, node, lease
-        self._started = time.monotonic()
-        self._deadline = self._started + lease.watch.timeout
         self._transaction: StepTransaction | None = None
         self._connection: Any = None
+        self.effect: int | None = None
+        """Its row, while it may act outside any transaction."""
         self.journal = Journal(visit.run, live=lease.shared, holder=self, flushed=lease.report)
-        self._ctx = StepContext(visit, node, self.journal, estimate, self._deadline)
+        self._ctx = StepContext(visit, node, self.journal, estimate)
+        self._start_clock()
         if node.is_async and "ctx" in parameters(node.action):
             self._ctx._load_user()  # an event loop may not query
 
@@ -102,22 +105,38 @@ class Attempt:
     def _atomically(self) -> Visit:
         self._lease.keep_connection()
         self._transaction = StepTransaction(self.journal.hold)
-        finish = partial(commit, self._visit, journal=self.journal)
-        return in_step_transaction(self._visit.run, self._transaction, self._work, finish)
+        return in_step_transaction(self._visit.run, self._transaction, self._work, self._commit)
+
+    def _commit(self, checkpoint: Draft) -> Visit:
+        return commit(self._visit, checkpoint, self.journal, can_undo=self._node.undo is not None)
 
     def _work(self) -> Draft:
         with self._timed():
-            made = self._result(self._call(self._arguments()))
-        return self._draft(*made)
+            return self._draft(self._call(self._arguments()))
 
     def _outside_transaction(self) -> Visit:
         given = host.call_as(f"a validator of the inputs of {self._ctx.path!r}", self._arguments)
+        if self._node.undo:
+            self._put_in_doubt()
         with self._lease.disconnected():
             self._connection = db.connection()
             with self._connection.execute_wrapper(self._refuse_once_paused), self._timed():
                 update = self._call(given)
-        made = host.call_as(f"the reducers or the route after {self._ctx.path!r}", self._result, update)
-        return commit(self._visit, self._draft(*made), self.journal)
+        return self._commit(host.call_as(f"the reducers or the route after {self._ctx.path!r}", self._draft, update))
+
+    def _put_in_doubt(self) -> None:
+        """From here on the step may have acted, whatever becomes of this attempt."""
+        visit = self._visit
+        for name in visits.missing_inputs(visit, self._node.undo):
+            message = "If %r is ever in doubt, its undo will fail: it needs %r, which the state before the step lacks."
+            logger.warning(message, self._ctx.path, name)
+        with fenced(visit.run) as (tree, _):
+            self.effect = effects.record(tree, visit.run, self._node.name, visit.frame.id, in_doubt=True).pk
+        self._start_clock()  # the wait for the lock is not the step's time
+
+    def _start_clock(self) -> None:
+        self._started = time.monotonic()
+        self._deadline = self._ctx._deadline = self._started + self._lease.watch.timeout
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
@@ -176,21 +195,31 @@ class Attempt:
             current_pauses.reset(pauses)
             current_step.reset(step)
 
-    def _result(self, update: Any) -> tuple[Delta, State, Way]:
-        writer = self._visit.writer().update(update)
+    def _draft(self, update: Any) -> Draft:
+        visit, node = self._visit, self._node
+        writer = visit.writer().update(update)
         delta = writer.finish()
-        state = visits.changed(self._visit, delta, writer.transients)
-        return delta, state, visits.out_of(self._visit.plan, self._node.name, state)
+        state = visits.changed(visit, delta, writer.transients)
+        for name in visits.missing_inputs(visit, node.undo, state) if node.undo and node.atomic else ():
+            raise InvalidState(
+                f"The undo of {self._ctx.path!r} needs {name!r}, which the state lacks after the step. "
+                "Set it by then, or give the parameter a default.",
+                name,
+            )
+        way = visits.out_of(visit.plan, node.name, state)
+        return drafts.draft(visit, "step", node.name, delta, state, way, **self._figures())
 
-    def _draft(self, delta: Delta, state: State, way: Way) -> Draft:
-        took, cost = time.monotonic() - self._started, self._ctx._cost or None
-        return drafts.draft(self._visit, "step", self._node.name, delta, state, way, seconds=took, cost=cost)
+    def _figures(self) -> dict[str, Any]:
+        return {"seconds": time.monotonic() - self._started, "cost": self._ctx._cost or None}
 
     def _stop(self) -> None:
         """Ends the step's part."""
         self._ctx._ended = True
         self._lease.end_step()
         self.journal.hold()
+        if effect := self.effect:
+            self.effect = None
+            self.journal.add("settled", None, effect)
 
     def _pause(self, pause: Pause) -> Visit:
         visit = self._visit
@@ -215,7 +244,8 @@ class Attempt:
         if self._transaction and self._transaction.committed:
             self._transaction.run_hooks()
             return self._visit.run
-        self._ctx._ended, journal = True, self.journal.take()
+        self._stop()
+        journal = self.journal.take()
         try:
             if call.is_step:
                 return failure.record(self._visit, self._node, call.timed_out(), journal).run

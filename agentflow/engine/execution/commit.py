@@ -16,8 +16,8 @@ from agentflow.engine.execution.step_transaction import StepTransaction
 from agentflow.engine.queue import broker
 from agentflow.engine.state.drafts import Draft
 from agentflow.engine.state.visits import Visit
-from agentflow.engine.tree import checkpoints, gathering, status
-from agentflow.engine.tree.transaction import fenced, patiently
+from agentflow.engine.tree import checkpoints, effects, gathering, status
+from agentflow.engine.tree.transaction import Tree, fenced, patiently
 from agentflow.graph.codec import dumps
 from agentflow.models import Checkpoint, Run
 
@@ -25,11 +25,11 @@ T = TypeVar("T")
 _FENCE = "id = %s AND token = %s AND head_id = %s"
 
 
-def commit(visit: Visit, checkpoint: Draft, journal: Journal | None = None) -> Visit:
+def commit(visit: Visit, checkpoint: Draft, journal: Journal | None = None, *, can_undo: bool = False) -> Visit:
     """Joins the step's transaction if there is one. The run stays claimed for its next step, unless it completes."""
     run = visit.run
-    grown = gathering.growth(visit, checkpoint)
-    if checkpoint.is_event and not grown and not (journal and journal.unwritten):
+    is_plain = not (can_undo or (journal and journal.unwritten) or gathering.growth(visit, checkpoint))
+    if checkpoint.is_event and is_plain:
         current = db.connection()
         if current.vendor == "postgresql" and not (checkpoint.completes and (run.parent_id is None or run.width)):
             if run.parent_id is None:
@@ -41,12 +41,18 @@ def commit(visit: Visit, checkpoint: Draft, journal: Journal | None = None) -> V
     with fenced(run) as (tree, locked):
         if journal:
             journal.write(tree, locked)
-        visit = checkpoints.write(tree, visit.on(locked), checkpoint)
-        if grown:
-            gathering.count(tree, locked, grown)
-        if checkpoint.completes:
-            status.complete(tree, locked)
-    return visit
+        if can_undo:
+            effects.record(tree, run, checkpoint.row["node"], checkpoint.frame.id)
+        return commit_locked(tree, visit.on(locked), checkpoint)
+
+
+def commit_locked(tree: Tree, visit: Visit, checkpoint: Draft) -> Visit:
+    moved = checkpoints.write(tree, visit, checkpoint)
+    if grown := gathering.growth(visit, checkpoint):
+        gathering.count(tree, moved.run, grown)
+    if checkpoint.completes:
+        status.complete(tree, moved.run)
+    return moved
 
 
 def in_step_transaction(run: Run, step: StepTransaction, work: Callable[[], T], finish: Callable[[T], Visit]) -> Visit:

@@ -2,8 +2,8 @@
 
 import asyncio
 import dataclasses
-import hashlib
 import inspect
+import math
 import time
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
@@ -24,7 +24,7 @@ from agentflow.engine.tree import once
 from agentflow.errors import AgentflowError, Conflict, InvalidGraph, InvalidState
 from agentflow.graph import policies, validation
 from agentflow.graph.codec import Key, dumps, loads
-from agentflow.graph.context import Pause
+from agentflow.graph.context import Pause, Undoing
 from agentflow.graph.functions import evaluate, parameters
 from agentflow.graph.nodes import Node
 from agentflow.graph.review import APPROVE, Answer, Review
@@ -55,11 +55,12 @@ class Asking(Pause):
 class StepContext:
     """Implements `agentflow.Context`."""
 
-    def __init__(self, visit: Visit, node: Node, journal: Journal, estimate: Decimal, deadline: float) -> None:
+    def __init__(self, visit: Visit, node: Node, journal: Journal, estimate: Decimal) -> None:
         run = visit.run
         self.run_id, self.thread, self.attempt = run.pk, run.thread, run.attempt + 1
         self.node, self.path = node.name, run._path(node.name)
-        self._visit, self._journal, self._deadline = visit, journal, deadline
+        self.undoing: Undoing | None = None
+        self._visit, self._journal, self._deadline = visit, journal, math.inf
         self._shared = journal.live  # whether other connections can see the run
         self._atomic = node.atomic
         self._memo = run._memo
@@ -74,7 +75,7 @@ class StepContext:
 
     @property
     def _budgeted(self) -> bool:
-        return self._visit.run._options.budgeted
+        return self._visit.run._options.budgeted and not self.undoing
 
     @property
     def user(self) -> Any:
@@ -88,7 +89,7 @@ class StepContext:
 
     @property
     def idempotency_key(self) -> str:
-        return hashlib.sha256(f"{self.run_id}:{self._visit.run.visit}".encode()).hexdigest()[:32]
+        return self._visit.run._visit_key
 
     @property
     def cancelled(self) -> bool:

@@ -1,11 +1,9 @@
 """Moves one claimed run, visit by visit, until it stops or its turn is over."""
 
 import decimal
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import Context, copy_context
-from datetime import UTC, datetime
 from functools import partial
 from typing import Any, TypeVar
 
@@ -17,13 +15,12 @@ from agentflow.engine.commands.starting import begin
 from agentflow.engine.db import sessions
 from agentflow.engine.db.connections import current_loan
 from agentflow.engine.db.errors import Fenced
-from agentflow.engine.execution import failure, splitting
+from agentflow.engine.execution import failure, splitting, undoing, waiting
 from agentflow.engine.execution.attempt import run_step
-from agentflow.engine.execution.commit import commit
 from agentflow.engine.execution.joining import merge
-from agentflow.engine.execution.lease import Lease
+from agentflow.engine.execution.lease import Lease, go_to_its_queue
 from agentflow.engine.execution.watch import DEFAULT_TIMEOUT, Call
-from agentflow.engine.queue import broker, claims
+from agentflow.engine.queue import claims
 from agentflow.engine.state import compatibility, drafts, loading, reviews, visits
 from agentflow.engine.state.visits import Visit
 from agentflow.engine.tree import checkpoints, status
@@ -31,15 +28,14 @@ from agentflow.engine.tree.transaction import fenced
 from agentflow.engine.waits import parking, questions, upgrade
 from agentflow.errors import MissingInput, StepLimitExceeded
 from agentflow.graph import host
-from agentflow.graph.functions import evaluate, parameters
+from agentflow.graph.functions import evaluate
 from agentflow.graph.nodes import Node
 from agentflow.graph.plan import Plan
-from agentflow.graph.policies import seconds
 from agentflow.graph.registry import find_plan
 from agentflow.graph.review import keys_read
 from agentflow.graph.state import Delta
 from agentflow.models import Run
-from agentflow.models.run import BEGIN, ENTER, JOIN, LEAVE, RETURN, SPLIT
+from agentflow.models.run import BEGIN, ENTER, JOIN, LEAVE, RETURN, SPLIT, UNDO
 
 T = TypeVar("T")
 
@@ -124,10 +120,7 @@ def _apart(lease: Lease, run: Run, move: Callable[..., T], *args: Any, plan: Pla
 
 
 def _timeout(run: Run, plan: Plan | None) -> float:
-    if plan is None:
-        return DEFAULT_TIMEOUT
-    node = plan.nodes.get(run.node)
-    return seconds(plan.timeout if node is None or node.timeout is None else node.timeout, "timeout")
+    return DEFAULT_TIMEOUT if plan is None else plan.timeout_of(plan.nodes.get(run.node))
 
 
 def _current(run: Run) -> Visit:
@@ -158,6 +151,8 @@ def _ring(claimed: Run) -> None:
 
 def _move(visit: Visit, lease: Lease) -> Visit:
     run = visit.run
+    if run.phase == UNDO:
+        return undoing.undo(visit, lease)
     if run.phase in (JOIN, RETURN):
         return merge(visit)
     if run.phase == BEGIN:
@@ -206,16 +201,14 @@ def _leave(visit: Visit) -> Visit:
 
 def _enter(visit: Visit, node: Node, lease: Lease) -> Visit:
     run, plan = visit.run, visit.plan
-    if not lease.serves(queue := broker.queue_of(node.queue)):  # the code has moved the node to another queue
-        claims.hand_back(run, queue=queue)
-        raise Fenced
+    go_to_its_queue(run, node, lease)  # the code may have moved the node
     if run.steps >= plan.max_steps:
         raise StepLimitExceeded(f"The run has taken {plan.max_steps} steps, which is max_steps of {plan.name!r}.")
-    if node.optional and _missing_inputs(visit, node):
-        return _pass(visit, node, "skip")
+    if node.optional and visits.missing_inputs(visit, node.action):
+        return waiting.pass_on(visit, node, "skip")
     if (review := node.review) and answering.GATE not in run._memo.approvals:
         if review.when is None or evaluate(review.when, visit.view()):
-            for name in _missing_inputs(visit, node) if node.kind == "step" else ():
+            for name in visits.missing_inputs(visit, node.action) if node.kind == "step" else ():
                 if name not in (*review.edit, review.into):  # nobody is asked to approve a step that cannot run
                     raise MissingInput(name)
             question = reviews.compose(visit, review, node.name, "node" if node.kind == "review" else "gate")
@@ -223,38 +216,11 @@ def _enter(visit: Visit, node: Node, lease: Lease) -> Visit:
                 questions.ask(tree, locked, question)
             return visit.on(locked)
         if node.kind == "review":
-            return _pass(visit, node, "skip", Delta(guards=plan.stored_keys(keys_read(review))))
+            return waiting.pass_on(visit, node, "skip", Delta(guards=plan.stored_keys(keys_read(review))))
     if node.kind == "step":
         return run_step(visit, node, lease)
     if node.kind == "subgraph":
         return splitting.enter_subgraph(visit, node)
-    return _sleep(visit, node) if node.kind == "sleep" else _pass(visit, node, "skip")
-
-
-def _missing_inputs(visit: Visit, node: Node) -> list[str]:
-    view, keys = visit.view(), visit.plan.codec.keys
-    return [
-        name for name, required in parameters(node.action).items() if required and name in keys and name not in view
-    ]
-
-
-def _pass(visit: Visit, node: Node, kind: str, delta: Delta | None = None) -> Visit:
-    """Leaves a node without changing the state."""
-    state = visit.frame.state
-    way = visits.out_of(visit.plan, node.name, state)
-    return commit(visit, drafts.draft(visit, kind, node.name, delta or Delta(), state, way))
-
-
-def _sleep(visit: Visit, node: Node) -> Visit:
-    until, now = visit.run._memo.until, time.time()
-    if until is None:
-        wait = evaluate(node.action.duration, visit.view())
-        until = wait.timestamp() if isinstance(wait, datetime) else now + seconds(wait, "Sleep's duration")
-    if until <= now:
-        return _pass(visit, node, "step")
-    moment = datetime.fromtimestamp(until, UTC)
-    with fenced(visit.run) as (tree, run):
-        checkpoints.remember(tree, run, until=until)
-        tree.log(run, "waiting", {"kind": "sleep", "until": moment})
-        parking.park(tree, run, Run.Wait.SLEEP, f"Sleeping until {moment:%Y-%m-%d %H:%M:%S} UTC", until=until)
-    return visit.on(run)
+    if node.kind == "wait":
+        return waiting.receive(visit, node)
+    return waiting.sleep(visit, node) if node.kind == "sleep" else waiting.pass_on(visit, node, "skip")

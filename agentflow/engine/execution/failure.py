@@ -26,6 +26,7 @@ from agentflow.graph import host
 from agentflow.graph.nodes import Node
 from agentflow.graph.policies import Failure, Recover
 from agentflow.models import Run
+from agentflow.models.run import UNDO
 
 logger = logging.getLogger("agentflow")
 MAX_RECOVERIES, _MOST_CONTENDED_ATTEMPTS = 10, 50
@@ -51,7 +52,7 @@ def record(visit: Visit, node: Node, error: BaseException, journal: Journal, *, 
                 checkpoints.remember(tree, locked, failures=failures)
                 _try_again(tree, locked, error, delay, left=retry.attempts - failures)
             return visit.on(locked)
-        if on_error:
+        if on_error and run.phase != UNDO:
             return _recover(visit, node, on_error, error, journal)
     except (Fenced, KeyboardInterrupt):
         raise
@@ -83,8 +84,10 @@ def stop(claimed: Run, error: BaseException, journal: Journal | None = None, *, 
             logger.warning(message, run.pk, run._path(run.node), type(error).__name__)
             if not run.leased and (pending := questions.open_on(run)):
                 questions.close(tree, pending, "withdrawn")
+            visit = run.visit
             status.fail(tree, run, describe(error), _traceback(error))
-            tree.set(run, attempt=run.attempt + 1)
+            if run.visit == visit:  # or else it has turned to undoing
+                tree.set(run, attempt=run.attempt + 1)
     return run
 
 
@@ -111,12 +114,17 @@ def _recover(visit: Visit, node: Node, on_error: Any, error: BaseException, jour
         finally:
             current_step.reset(token)
         if outcome is not None and not isinstance(outcome, Recover):
-            raise InvalidGraph("on_error must return Recover.retry(...), Recover.result(...) or None.")
+            raise InvalidGraph("on_error must return Recover.retry(...), .result(...), .give_up() or None.")
         return outcome
 
     def finish(outcome: Recover | None) -> Visit:
         if outcome is None or (outcome._again and recoveries >= MAX_RECOVERIES):
             return visit.on(stop(visit.run, error, journal))
+        if outcome._gives_up:
+            with fenced(visit.run) as (tree, run):
+                journal.write(tree, run)
+                status.give_up(tree, run, describe(error), _traceback(error))
+            return visit.on(run)
         writer = visit.writer().update(outcome._update)
         delta = writer.finish()
         if not outcome._again:

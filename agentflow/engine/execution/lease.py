@@ -8,8 +8,11 @@ from typing import Protocol
 from agentflow.conf import setting
 from agentflow.engine import db
 from agentflow.engine.db.connections import Loan, close
+from agentflow.engine.db.errors import Fenced
 from agentflow.engine.execution.side_writes import Journal
 from agentflow.engine.execution.watch import Call, Watch
+from agentflow.engine.queue import broker, claims
+from agentflow.graph.nodes import Node
 from agentflow.models import Run
 
 
@@ -17,6 +20,7 @@ class InFlight(Protocol):
     """What the keeper needs of an attempt."""
 
     journal: Journal
+    effect: int | None
 
     def time_out(self, call: Call) -> Run: ...
 
@@ -75,3 +79,10 @@ class Lease:
 
     def abandon(self) -> None:
         self._ended(self)
+
+
+def go_to_its_queue(run: Run, node: Node, lease: Lease) -> None:
+    """Returns only if this worker may attempt the node."""
+    if not lease.serves(queue := broker.queue_of(node.queue)):
+        claims.hand_back(run, queue=queue)
+        raise Fenced

@@ -14,7 +14,7 @@ from django.db import OperationalError
 
 from agentflow.engine.db.connections import aside, pool
 from agentflow.engine.db.errors import Contended, is_lock_wait
-from agentflow.engine.tree import once
+from agentflow.engine.tree import effects, once
 from agentflow.engine.tree.transaction import Tree, locked, owns
 from agentflow.engine.waits import budgets
 from agentflow.models import Run
@@ -118,6 +118,8 @@ class Journal:
         for kind, name, value in entries:
             if kind == "spend":
                 budgets.charge(tree, run, Decimal(value), claimed.visit)
+            elif kind == "settled":
+                effects.settle(tree, value)
             elif kind == "once" and run.visit == claimed.visit:
                 once.store(tree, run, name, value)
             elif kind == "emit" and owns(claimed, run):  # so that nothing follows a run's final event

@@ -16,7 +16,7 @@ from agentflow.models import Run
 # A lease that ran out is a crash. A waiting run is claimed only to ring its timer, and keeps its status.
 _CLAIM = """UPDATE agentflow_run SET token = token + 1, due = %s, leased = status <> 'waiting',
 crashes = crashes + CASE WHEN leased THEN 1 ELSE 0 END, attempt = attempt + CASE WHEN leased THEN 1 ELSE 0 END,
-reason = CASE WHEN status = 'waiting' THEN reason ELSE '' END,
+reason = CASE WHEN status = 'waiting' OR phase = 'undo' THEN reason ELSE '' END,
 status = CASE WHEN status = 'waiting' THEN status ELSE 'running' END
 WHERE id {among} RETURNING {columns}"""
 

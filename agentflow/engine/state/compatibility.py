@@ -2,18 +2,22 @@
 
 from typing import Any
 
+from django.db.models import Min
+
 from agentflow.engine import db
 from agentflow.engine.state import loading
 from agentflow.engine.state.loading import Frame
-from agentflow.engine.state.visits import Visit
+from agentflow.engine.state.visits import Visit, missing_inputs
 from agentflow.errors import _Misfit
 from agentflow.graph import host
 from agentflow.graph.codec import dumps, loads
+from agentflow.graph.nodes import Node
 from agentflow.graph.plan import Plan
 from agentflow.graph.registry import GRAPHS
 from agentflow.graph.state import Delta, check_fit
 from agentflow.models import Run
-from agentflow.models.run import BEGIN, JOIN, RETURN, SPLIT
+from agentflow.models.effect import Effect, to_undo
+from agentflow.models.run import BEGIN, JOIN, RETURN, SPLIT, UNDO
 
 
 def top_plan(run: Run) -> Plan:
@@ -43,7 +47,7 @@ def plan_for(run: Run, *, place: bool = True) -> Plan:
         plan.split(run.node)
     elif place and run.phase == RETURN:
         plan.subgraph(run.node)
-    elif place and run.phase != BEGIN:
+    elif place and run.phase not in (BEGIN, UNDO):
         plan.current_name(run.node)
     return plan
 
@@ -79,8 +83,33 @@ def misfit(run: Run) -> str | None:
         check_children(run)
         if run.phase == BEGIN:
             stored_input(plan, run)
+        if run.phase == UNDO:
+            undo_of(run, Effect.objects.get(pk=run._memo.undoing or 0))
     except _Misfit as error:
         return str(error)
+    return None
+
+
+def undo_of(root: Run, effect: Effect) -> tuple[Visit, Node]:
+    """The effect's step, and its state as this code reads it."""
+    plan = top_plan(root).subgraph(effect.scope)
+    node, frame = plan.node(effect.node), loading.load(effect.checkpoint_id)
+    if node.undo is None:
+        raise _Misfit(f"The step {effect.path!r} no longer has an undo. Restore it, or cancel with undo=False.")
+    delta = upgrade_delta(plan, frame)
+    return Visit(root, plan, Frame(state=frame.state.after(delta)) if delta else frame), node
+
+
+def undo_misfit(root: Run) -> str | None:
+    """Why this code could not undo what the run has done, if it could not. It tries each step's first visit."""
+    firsts = to_undo(root).order_by().values("scope", "node").annotate(first=Min("pk")).values_list("first")
+    for effect in Effect.objects.filter(pk__in=firsts) if root._options.undoable else ():
+        try:
+            visit, node = undo_of(root, effect)
+        except _Misfit as error:
+            return f"It could not be undone. {error}"
+        for name in () if effect.in_doubt else missing_inputs(visit, node.undo):
+            return f"It could not be undone. The undo of {effect.path!r} needs {name!r}, which that visit lacks."
     return None
 
 

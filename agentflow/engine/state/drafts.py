@@ -45,7 +45,7 @@ def draft(
 ) -> Draft:
     """With a `way`, the checkpoint ends the run's visit. Without one, the run stays where it is."""
     run, before = visit.run, visit.frame
-    if kind in ("step", "join"):
+    if kind in ("step", "join", "message"):
         delta = _note_repeats(delta, before.state, state, is_replayed=run.parent_id is not None)
     text = delta.dumps()
     is_child_input = kind == "input" and run.parent_id is not None
@@ -83,7 +83,7 @@ def draft(
             fields |= {"steps": run.steps + 1, "error": "", "traceback": ""}
             if pauses := is_breakpoint(run, run._options.pause_after, node):
                 fields["memo"] = Memo(pause=f"Paused after {run._path(node)}").dumps()
-    is_event = kind in ("step", "skip", "join") or (kind == "input" and not is_child_input)
+    is_event = kind in ("step", "skip", "join", "message", "undo") or (kind == "input" and not is_child_input)
     completes = way is not None and way.phase == ENTER and not pauses and visit.ends_at(way.node)
     return Draft(row, fields, frame, is_event, completes)
 

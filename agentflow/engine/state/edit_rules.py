@@ -9,6 +9,8 @@ from agentflow.graph.state import Delta
 from agentflow.models import Checkpoint, Run, lineage
 from agentflow.models.lineage import Link
 
+_BY_THE_GRAPH = ("step", "join", "message")
+
 
 def guarded(way: Iterable[tuple[Link, Delta]]) -> dict[str, str]:
     """The keys that an approval on this way showed or read, and that no step has written since, with where."""
@@ -19,7 +21,7 @@ def guarded(way: Iterable[tuple[Link, Delta]]) -> dict[str, str]:
             guards = {own: before[theirs] for own, theirs in delta.take.items() if theirs in before}
             if link.kind != "input" and before:  # an upgrade may have moved an approved value to any key that it set
                 guards |= dict.fromkeys(delta.set, next(iter(before.values())))
-        if link.kind in ("step", "join"):
+        if link.kind in _BY_THE_GRAPH:
             altered = delta.altered
             guards = {name: path for name, path in guards.items() if name not in altered}
         for own, sources in delta.sources.items():
@@ -33,7 +35,7 @@ def set_by_hand(way: Iterable[tuple[Link, Delta]]) -> set[str]:
     """The keys that a person was the last to set on this way."""
     manual: set[str] = set()
     for link, delta in way:
-        if link.kind in ("step", "join"):
+        if link.kind in _BY_THE_GRAPH:
             manual = manual.difference(delta.altered).union(delta.manual)
         elif delta.take is None:
             manual.update(delta.keys)

@@ -1,5 +1,6 @@
 """A run's stay at a node, and the way that it takes from there."""
 
+from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from agentflow.engine.queue import broker
 from agentflow.engine.state.loading import Frame
 from agentflow.errors import InvalidState
 from agentflow.graph.context import Pause
+from agentflow.graph.functions import parameters, required
 from agentflow.graph.nodes import END
 from agentflow.graph.plan import Plan
 from agentflow.graph.state import Delta, State, View, Writer
@@ -92,3 +94,16 @@ def heading(plan: Plan, way: Way) -> dict[str, Any]:
     """The run's fields that point it along a way."""
     node = plan.nodes.get(way.node) if way.phase == ENTER else None
     return {"phase": way.phase, "node": way.node, "queue": broker.queue_of(node.queue) if node else ""}
+
+
+def missing_inputs(visit: Visit, function: Any, state: State | None = None) -> list[str]:
+    view, keys = visit.view(state), visit.plan.codec.keys
+    return [name for name in required(function) if name in keys and name not in view]
+
+
+def timer_after(visit: Visit, changed_keys: Iterable[str]) -> float | None:
+    """When the present sleep or deadline ends, unless it must be worked out again from these keys' new values."""
+    until = visit.run._memo.until
+    timer = None if until is None else visit.plan.node(visit.run.node).timer
+    is_stale = callable(timer) and not set(visit.plan.stored_keys(parameters(timer))).isdisjoint(changed_keys)
+    return None if is_stale else until

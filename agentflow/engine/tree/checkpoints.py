@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from agentflow.engine.state.drafts import Draft, draft
-from agentflow.engine.state.visits import Visit, changed
+from agentflow.engine.state.visits import Visit, changed, timer_after
 from agentflow.engine.tree.transaction import Tree
 from agentflow.graph.state import Delta
 from agentflow.models import Checkpoint, Run
@@ -30,6 +30,6 @@ def write_within_visit(tree: Tree, visit: Visit, kind: str, delta: Delta, *, ans
         for name, approval in run._memo.approvals.items()
         if name == answered or set(approval["guards"]).isdisjoint(delta.keys)
     }
-    remember(tree, run, approvals=standing)
+    remember(tree, run, approvals=standing, until=timer_after(visit, delta.keys))
     node = run.node if kind == "review" else ""
     return write(tree, visit, draft(visit, kind, node, delta, changed(visit, delta), None))

@@ -8,7 +8,7 @@ from agentflow.engine.tree.transaction import Tree
 from agentflow.graph.codec import dumps, loads
 from agentflow.models import Run
 from agentflow.models.once_result import OnceResult
-from agentflow.models.run import HAS_ONCE_ROWS
+from agentflow.models.run import NEEDS_FORMAT_2
 
 
 def store(tree: Tree, run: Run, name: str, entry: dict[str, Any]) -> None:
@@ -17,11 +17,11 @@ def store(tree: Tree, run: Run, name: str, entry: dict[str, Any]) -> None:
     row = {"run_id": run.pk, "visit": run.visit, "key": key, "content": dumps([name, entry])}
     [(sql, params)] = db.table(OnceResult).inserts([row])
     db.execute_all([(f"{sql} ON CONFLICT DO NOTHING", params)])
-    tree.set(run, version=run.version | HAS_ONCE_ROWS)
+    tree.set(run, version=run.version | NEEDS_FORMAT_2)
 
 
 def results(run: Run) -> dict[str, Any]:
     """Those of the present visit's earlier attempts."""
-    rows = OnceResult.objects.filter(run=run.pk, visit=run.visit) if run.version & HAS_ONCE_ROWS else None
+    rows = OnceResult.objects.filter(run=run.pk, visit=run.visit) if run.version & NEEDS_FORMAT_2 else None
     stored = () if rows is None else rows.values_list("content", flat=True)
     return {**dict(map(loads, stored)), **run._memo.once}

@@ -11,14 +11,19 @@ from django.db.models import F
 from django.utils import timezone
 
 from agentflow.engine import db
-from agentflow.engine.tree import notify, threads
+from agentflow.engine.state.drafts import NEW_VISIT
+from agentflow.engine.tree import effects, notify, threads
 from agentflow.engine.tree.transaction import Tree
 from agentflow.graph.nodes import END
 from agentflow.models import PendingResponse, Run
-from agentflow.models.run import MOVING, UNFINISHED
+from agentflow.models.effect import Effect
+from agentflow.models.notes import Memo
+from agentflow.models.planner import spelled_out
+from agentflow.models.run import MOVING, NEEDS_FORMAT_2, UNDO, UNFINISHED
 
 HELD = "Waiting for its turn under the map's limit"
 _UNCLAIMED: dict[str, Any] = {"leased": False, "held_by_id": None, "wait": "", "wait_key": ""}
+_KEPT_FOR_THE_END = ("status", "reason", "error", "traceback", "phase", "node", "attempt", "memo")
 
 
 def is_counted(run: Run) -> bool:
@@ -27,6 +32,8 @@ def is_counted(run: Run) -> bool:
 
 def wake(tree: Tree, run: Run, *, due: float | None = None, reason: str = "") -> None:
     """Queues a run, and makes its ancestors `running`, unless the limit of a map above it has no room."""
+    if run.phase == UNDO:
+        reason = ". ".join(filter(None, (f"Undoing {run.node}", reason)))
     starting: list[Run] = []
     below = run
     for parent in tree.ancestors(run):
@@ -52,7 +59,9 @@ def rest(tree: Tree, run: Run, status: str, reason: str = "", *, due: float | No
         PendingResponse.objects.filter(run=run.pk, status="open").update(is_blocked=status == "blocked")
     if run.parent_id is None:
         if status == "failed" and before != "failed":
-            _finish(tree, release=run._options.release_on_error)
+            is_final = run._options.release_on_error and run.phase != UNDO
+            if not (is_final and start_undoing(tree, release=True)):
+                _finish(tree, release=is_final)
         return
     parent = tree.get(run.parent_id)
     if counted:
@@ -71,22 +80,43 @@ def gather(tree: Tree, parent: Run) -> None:
     tree.flush()
     for status in ("blocked", "waiting", "queued", "failed"):
         for child in Run.objects.filter(parent=parent.pk, status=status).order_by()[:1]:
-            if status == "failed":
-                tree.set(parent, error=child.error, traceback=child.traceback)
+            failed, reason = child if status == "failed" else _failed_below(parent), child.reason
+            if failed:
+                tree.set(parent, error=failed.error, traceback=failed.traceback)
+                reason = reason if failed is child else f"{failed.reason[:1000]}. Meanwhile: {reason}"
             if status in ("waiting", "queued"):
-                rest(tree, parent, "waiting", child.reason, wait=Run.Wait.CHILDREN.value)
+                rest(tree, parent, "waiting", reason, wait=Run.Wait.CHILDREN.value)
             else:
-                rest(tree, parent, status, child.reason)
+                rest(tree, parent, status, reason)
             return
     wake(tree, parent)
     if parent.held_by_id is None:
         tree.set(parent, status="running")
 
 
+def _failed_below(parent: Run) -> Run | None:
+    """A failure that the top-level run's status hides, since another branch only waits."""
+    failed = Run.objects.filter(root=parent.pk, status__in=spelled_out(["failed"])).exclude(pk=parent.pk)
+    return None if parent.parent_id else next(iter(failed[:1]), None)
+
+
 def fail(tree: Tree, run: Run, error: str, traceback: str = "") -> None:
     tree.set(run, error=error, traceback=traceback)
+    rest(tree, run, "failed", _failure(run, error))
+
+
+def give_up(tree: Tree, run: Run, error: str, traceback: str) -> None:
+    """Fails the whole tree for good."""
+    for one in (run, *tree.ancestors(run)):
+        tree.set(one, error=error, traceback=traceback)
+    end(tree, run, "failed", _failure(run, error))
+
+
+def _failure(run: Run, error: str) -> str:
+    if run.phase == UNDO:
+        return f"Failed to undo {run.node}: {error}"
     place = run._path(run.node) if not run.node.startswith("__") else ""
-    rest(tree, run, "failed", f"Failed at {place}: {error}" if place else f"Failed: {error}")
+    return f"Failed at {place}: {error}" if place else f"Failed: {error}"
 
 
 def block(tree: Tree, run: Run, reason: str) -> None:
@@ -101,8 +131,8 @@ def complete(tree: Tree, run: Run) -> None:
         _finish(tree, release=not run._options.keep)
 
 
-def end(tree: Tree, run: Run, status: str, reason: str) -> None:
-    """Rejects or cancels the whole tree. `run` and its ancestors take the status; the rest is cancelled."""
+def end(tree: Tree, run: Run, status: str, reason: str, *, undo: bool = True) -> None:
+    """Stops the whole tree, and undoes it. `run` and its ancestors take the status; the rest is cancelled."""
     if status == "cancelled" and tree.root.status not in MOVING:
         reason = f"{reason}. Before that: {tree.root.reason}"
     reason, now = db.clean(reason, 2000), timezone.now()
@@ -115,13 +145,54 @@ def end(tree: Tree, run: Run, status: str, reason: str) -> None:
     asked.update(status="withdrawn", outcome=status, closed_at=now, closed_by=tree.username)
     for one in line:
         tree.set(one, status=status)
-    _finish(tree, release=not run._options.keep)
+    release = status == "failed" or not run._options.keep
+    if not start_undoing(tree, release=release, undo=undo):
+        _finish(tree, release=release)
 
 
-def _finish(tree: Tree, *, release: bool) -> None:
+def start_undoing(tree: Tree, *, release: bool, undo: bool = True) -> bool:
+    """For a top-level run that has its last status. If it has something to undo, it goes on until that is done."""
+    root = tree.root
+    if root._options.undoable and not undo:
+        effects.leave_all(root)
+    if not (root._options.undoable and (effect := effects.take_next(root))):
+        return False
+    ending = {name: getattr(root, name) for name in _KEPT_FOR_THE_END}
+    _turn_to(tree, effect, {**ending, "release": release, "by": tree.username})
+    tree.set(root, ended_at=None, pausing=False)
+    wake(tree, root)
+    return True
+
+
+def go_on_undoing(tree: Tree) -> None:
+    """After one undo has committed. The run stays claimed for the next."""
+    if effect := effects.take_next(tree.root):
+        _turn_to(tree, effect, tree.root._memo.ending)
+    else:
+        stop_undoing(tree)
+
+
+def stop_undoing(tree: Tree) -> None:
+    """Ends the run as it was going to end, and leaves what remains."""
+    root, ending = tree.root, tree.root._memo.ending
+    effects.leave_all(root)
+    restored = {name: ending[name] for name in _KEPT_FOR_THE_END}
+    tree.set(root, **restored, version=root._version, visit=root.visit + 1)
+    tree.set(root, **_UNCLAIMED, due=None, token=root.token + 1)
+    _finish(tree, release=ending["release"], by=ending["by"])
+
+
+def _turn_to(tree: Tree, effect: Effect, ending: dict[str, Any]) -> None:
+    root, node = tree.root, effect.path[-100:]
+    visit = {**NEW_VISIT, "visit": root.visit + 1, "memo": Memo(undoing=effect.pk, ending=ending).dumps()}
+    place = {"phase": UNDO, "node": node, "queue": "", "reason": f"Undoing {node}", "error": "", "traceback": ""}
+    tree.set(root, **visit, **place, version=root.version | NEEDS_FORMAT_2)
+
+
+def _finish(tree: Tree, *, release: bool, by: str = "") -> None:
     root = tree.root
     tree.set(root, ended_at=timezone.now())
-    data = {name: text for name, text in (("reason", root.reason), ("error", root.error)) if text}
+    data = {name: text for name, text in (("reason", root.reason), ("error", root.error), ("by", by)) if text}
     tree.log(root, root.status, data, node="" if root.node == END else root.node)
     threads.leave(tree, release=release)
     notify.finished(tree)

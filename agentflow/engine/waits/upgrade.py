@@ -18,7 +18,7 @@ from agentflow.graph.codec import dumps
 from agentflow.graph.plan import Plan
 from agentflow.graph.state import Delta
 from agentflow.models import Run
-from agentflow.models.run import ENTER, HAS_ONCE_ROWS
+from agentflow.models.run import ENTER, NEEDS_FORMAT_2
 
 _stored: set[str] = set()
 
@@ -49,7 +49,7 @@ def adopt(tree: Tree, visit: Visit) -> Visit:
         visit = checkpoints.write(tree, visit, drafts.draft(visit, "edit", "", delta, state, None))
         tree.log(run, "edited", {"checkpoint": run.head_id, "upgrade": [run._version, plan.version]})
         _void_stale_question(tree, run, delta, dropped)
-    version = plan.version | run.version & HAS_ONCE_ROWS
+    version = plan.version | run.version & NEEDS_FORMAT_2
     tree.set(run, version=version, structure_id=store_structure(tree, top_plan(run)))
     renamed = [node.name for node in plan.nodes.values() if run.node in node.aliases]
     tree.set(run, node=renamed[0] if renamed else run.node)

@@ -22,6 +22,7 @@ from agentflow.engine.worker import mail
 from agentflow.engine.worker.keeper import keeper
 from agentflow.errors import Conflict
 from agentflow.models import PendingResponse, Run
+from agentflow.models.effect import Effect
 from agentflow.models.event import Event, read_events
 from agentflow.models.notice import Notice
 
@@ -78,6 +79,7 @@ def drain(earlier: float) -> None:
     if earlier:
         Notice.objects.exclude(due=None).update(due=F("due") - earlier, give_up_at=F("give_up_at") - earlier)
         Run.objects.exclude(due=None).update(due=F("due") - earlier)
+        Effect.objects.exclude(busy_until=None).update(busy_until=F("busy_until") - earlier)
         PendingResponse.objects.filter(status="open").update(due_at=F("due_at") - timedelta(seconds=earlier))
         for run in Run.objects.filter(memo__contains='"until"'):
             if until := run._memo.until:

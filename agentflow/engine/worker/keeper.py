@@ -5,12 +5,14 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 
 from agentflow.conf import setting
 from agentflow.engine import db
-from agentflow.engine.db.connections import borrowed
+from agentflow.engine.db.connections import aside, borrowed
 from agentflow.engine.execution.lease import Lease
 from agentflow.engine.queue import claims
+from agentflow.engine.tree import effects
 from agentflow.engine.worker.stalls import Reporter
 
 logger = logging.getLogger("agentflow")
@@ -73,6 +75,8 @@ class Keeper:
         due = [lease for lease in leases if lease.renew_at <= now + period / 2]
         for lease in due:
             lease.renew_at = now + period / 5  # soon again, if its row is locked or the database is away
+        if in_doubt := [attempt.effect for lease in due if (attempt := lease.attempt) and attempt.effect]:
+            aside(partial(effects.renew, in_doubt))
         with borrowed():
             renewed = claims.renew([lease.run for lease in due])
         for lease in due:

@@ -1,0 +1,76 @@
+"""Sends a message to the run that holds a thread, and to its forks."""
+
+import hashlib
+import json
+from typing import Any
+
+from django.utils import timezone
+
+from agentflow.conf import setting
+from agentflow.engine import db
+from agentflow.engine.tree import threads
+from agentflow.engine.tree.transaction import lock_thread, locked
+from agentflow.engine.waits import messages
+from agentflow.errors import Conflict, InvalidState
+from agentflow.graph.codec import Key, dumps
+from agentflow.graph.plan import Plan
+from agentflow.models import Run
+from agentflow.models.base import load_rows
+from agentflow.models.message import Message
+from agentflow.models.run import BEGIN, UNDO
+
+_ANY_JSON = Key("value", Any)
+_LONGEST_MATCH = 1000
+
+
+def send(top: Plan, thread: str, name: Any, value: Any, *, match: Any, idempotency_key: str | None, by: Any) -> Run:
+    path = top.find_wait(name)
+    plan, node = top.waits[path]
+    text = _checked_match(path, match) if node.action.match else ""
+    key = idempotency_key and hashlib.sha256(json.dumps([top.name, thread, idempotency_key]).encode()).hexdigest()
+    with db.writing():
+        lock_thread(top.name, thread)
+        if key and (first := Message.objects.filter(key=key).select_related("run").first()):
+            return first.run
+        # Only now, since the first delivery may have led to the deletion of a row that the value refers to.
+        stored = _checked_value(plan.codec.keys[node.action.into] if node.action.into else _ANY_JSON, value)
+        family, recipients = _recipients(top.name, thread)
+        among = messages.slots(top, path, text)
+        message = Message(family=family, run=recipients[0], key=key, path=path, match=db.clean(text), slot=among[0])
+        message.value, message.created_at = stored, timezone.now()
+        message.username = db.clean(by.get_username()) if by else ""
+        message.save()
+        for recipient in recipients:
+            with locked(recipient, by) as (tree, _):
+                messages.deliver(tree, message, among)
+    return recipients[0]
+
+
+def _checked_match(path: str, match: Any) -> str:
+    if match is None:
+        raise InvalidState(f"The wait {path!r} takes only a message with its match. Give one.", "match")
+    if len(text := messages.as_text(match)) > _LONGEST_MATCH:
+        raise InvalidState(f"match is at most {_LONGEST_MATCH:,} characters.", "match")
+    return text
+
+
+def _checked_value(key: Key, value: Any) -> str:
+    stored = dumps(key.encode(value, load_rows))
+    if len(stored.encode()) > (limit := setting("MAX_STATE_BYTES")):
+        raise InvalidState(f"The message's value is past MAX_STATE_BYTES ({limit:,}).", key.name)
+    return stored
+
+
+def _recipients(graph: str, thread: str) -> tuple[Run, list[Run]]:
+    """A started run, and those of it and its forks that can still take a message, oldest first."""
+    holders = threads.holders(graph, thread)
+    # One that is being undone will take none, so the run that replaces it is meant.
+    live = list(holders.exclude(phase__in=(BEGIN, UNDO))) or list(holders.filter(phase=BEGIN).reverse()[:1])
+    if not live:
+        if latest := threads.runs_on(graph, thread).order_by("-id").first():
+            outcome = "is being undone" if latest.phase == UNDO else f"has ended as {latest.status}"
+            raise Conflict(f"The run on thread {thread!r} of {graph!r} {outcome}, so it takes no message.")
+        raise Run.DoesNotExist(f"Thread {thread!r} of {graph!r} has no run. Start one before sending to it.")
+    families = {run: messages.family_of(run) for run in sorted(live, key=lambda run: run.pk)}
+    newest = max(families.values(), key=lambda run: run.pk)
+    return newest, [run for run, family in families.items() if family == newest]

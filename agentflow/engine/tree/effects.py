@@ -1,0 +1,91 @@
+"""Records the visits that can be undone, and chooses which is next. Forks share their thread's lock, which is held."""
+
+import time
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+from uuid import UUID
+
+from agentflow.conf import setting
+from agentflow.engine import db
+from agentflow.engine.state.history import History
+from agentflow.engine.tree.transaction import Tree
+from agentflow.errors import Conflict
+from agentflow.models import Run
+from agentflow.models.effect import Effect, held_elsewhere
+
+
+def record(tree: Tree, visiting: Run, node: str, checkpoint: Any, *, in_doubt: bool = False) -> Effect:
+    """Before an `atomic=False` attempt, and with any commit. `visiting` is the run as it was during the visit."""
+    root, key = tree.root, visiting._visit_key
+    if root._options.undoable:
+        Effect.objects.filter(key=key, root=root.pk).delete()  # so that the new row's id puts it in order
+    tree.set(root, options=replace(root._options, undoable=True).dumps())
+    effect = Effect(root_id=root.pk, run_id=visiting.pk, key=key, scope=visiting.scope, node=node)
+    effect.checkpoint_id, effect.in_doubt = checkpoint, in_doubt
+    if in_doubt:
+        effect.busy_until = time.time() + setting("LEASE")
+    effect.save()
+    return effect
+
+
+def renew(pks: Collection[int]) -> None:
+    """Says that these attempts are still alive. A cancelled run has no lease that could."""
+    with db.writing():
+        busy = Effect.objects.filter(pk__in=pks, busy_until__isnull=False)
+        free = list(busy.select_for_update(skip_locked=True).values_list("pk", flat=True))
+        busy.filter(pk__in=free).update(busy_until=time.time() + setting("LEASE"))
+
+
+def settle(tree: Tree, pk: int) -> None:
+    """The attempt has returned or timed out, so an undo that waits for it may start."""
+    was_busy = Effect.objects.filter(pk=pk, busy_until__isnull=False).update(busy_until=None)
+    if was_busy and tree.root.status == "queued" and tree.root._memo.undoing == pk:
+        tree.set(tree.root, due=time.time())
+
+
+def take_next(root: Run) -> Effect | None:
+    """The newest that is this run's to undo. Those that another fork builds on are left to that fork."""
+    held = Effect.objects.filter(root=root.pk, status="held").annotate(is_shared=held_elsewhere())
+    while (effect := held.order_by("-id").first()) and effect.is_shared:
+        Effect.objects.filter(pk=effect.pk).update(status="left")
+    if effect:
+        Effect.objects.filter(key=effect.key).update(status="undoing")
+    return effect
+
+
+def mark_undone(effect: Effect) -> None:
+    Effect.objects.filter(key=effect.key).update(status="undone")
+
+
+def leave_all(root: Run) -> None:
+    Effect.objects.filter(root=root.pk, status="held").update(status="left")
+
+
+def inherit(fork: Tree, history: History) -> None:
+    """A fork builds on every effect in its history, so none of them may have been undone."""
+    found = Effect.objects.filter(root=history.root_id).order_by("id")
+    inherited = [one for one in found if history.holds(one.run_id, one.checkpoint_id, after=one.in_doubt)]
+    for effect in inherited:
+        if effect.status in ("undoing", "undone"):
+            raise Conflict(
+                f"The step {effect.path!r}, on which this checkpoint builds, has been undone. "
+                f"Fork from before it, at checkpoint {_before(effect)}."
+            )
+        status = "kept" if effect.status == "kept" else "held"
+        own = {"root_id": fork.root.pk, "status": status, "busy_until": None}
+        fork.insert(Effect, {**vars(effect), **own})
+
+
+def _before(effect: Effect) -> UUID | None:
+    """Outside any branch, since a fork inside one takes the others as they stand."""
+    run, before = effect.run, effect.checkpoint_id if effect.in_doubt else effect.checkpoint.parent_id
+    while run.parent:
+        run, before = run.parent, run.origin_id
+    return before
+
+
+def keep_for_good(pruned: Collection[UUID]) -> None:
+    """What a completed run built on must stay in force, though its own rows go."""
+    built_on = Effect.objects.filter(root__in=pruned, status="held").values("key")
+    Effect.objects.filter(key__in=built_on, status__in=("held", "left")).exclude(root__in=pruned).update(status="kept")

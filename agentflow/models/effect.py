@@ -1,0 +1,58 @@
+from django.db import models
+from django.db.models import Exists, OuterRef, QuerySet
+
+from agentflow.models.base import LINK, Primary
+from agentflow.models.run import Run
+
+
+class Effect(models.Model):
+    """A visit of a step that has an undo, as one top-level run holds it. Each fork that builds on it has its own row.
+
+    Ids are given under the tree's lock, so they are in the order of the commits.
+    """
+
+    class Status(models.TextChoices):
+        HELD = "held"  # in force, and this run builds on it
+        KEPT = "kept"  # in force for good: a fork that completed on it has been pruned
+        LEFT = "left"  # this run has given up, and left it to another fork, or in force
+        UNDOING = "undoing"
+        UNDONE = "undone"
+
+    root = models.ForeignKey(Run, related_name="+", db_index=False, **LINK)
+    run = models.ForeignKey(Run, related_name="+", db_index=False, **LINK)  # the one that made the visit
+    key = models.CharField(max_length=32)  # the visit's idempotency key
+    scope = models.TextField()
+    node = models.CharField(max_length=100)
+    checkpoint = models.ForeignKey("agentflow.Checkpoint", related_name="+", db_index=False, **LINK)
+    in_doubt = models.BooleanField()  # it never committed, and `checkpoint` is the one before it
+    status = models.CharField(max_length=10, choices=Status, default="held")
+    busy_until = models.FloatField(null=True)  # an attempt may still act, and counts as dead unless this is renewed
+
+    objects = Primary["Effect"]()
+
+    class Meta:
+        base_manager_name = "objects"
+        default_permissions = ()
+        indexes = (models.Index(name="agentflow_effect_order", fields=["root", "status", "id"]),)
+        constraints = (models.UniqueConstraint(name="agentflow_effect_key", fields=["key", "root"]),)
+
+    def __str__(self) -> str:
+        return self.path
+
+    @property
+    def path(self) -> str:
+        return "/".join(filter(None, (self.scope, self.node)))
+
+
+def held_elsewhere() -> Exists:
+    """Whether another fork builds on the outer effect."""
+    others = Effect.objects.filter(key=OuterRef("key"), status__in=("held", "kept"))
+    return Exists(others.exclude(root=OuterRef("root")))
+
+
+def to_undo(root: Run) -> QuerySet[Effect]:
+    """What would be undone, in order, if this top-level run gave up now. It makes no query for a run with nothing."""
+    if not root._options.undoable or root.status == "completed":
+        return Effect.objects.none()
+    held = Effect.objects.filter(~held_elsewhere(), root=root.pk, status="held")
+    return (held | Effect.objects.filter(pk=root._memo.undoing or 0)).order_by("-id")

@@ -1,0 +1,49 @@
+from django.db import models
+from django.db.models import Q
+
+from agentflow.models.base import LINK, Primary
+
+
+class Message(models.Model):
+    """What `runs.send` was given. It never changes."""
+
+    family = models.ForeignKey("agentflow.Run", related_name="+", **LINK)  # a started run, for it and for its forks
+    run = models.ForeignKey("agentflow.Run", related_name="+", db_index=False, **LINK)  # which `send` returned
+    key = models.CharField(max_length=64, null=True, unique=True)  # noqa: DJ001  a hash; "" could not repeat
+    path = models.TextField()
+    match = models.TextField()
+    slot = models.CharField(max_length=64)  # a hash of those two
+    value = models.TextField()  # JSON
+    username = models.TextField()
+    created_at = models.DateTimeField()
+
+    objects = Primary["Message"]()
+
+    class Meta:
+        base_manager_name = "objects"
+        default_permissions = ("add",)
+
+    def __str__(self) -> str:
+        return self.path
+
+
+class Delivery(models.Model):
+    """A message in one top-level run: unread, or taken by a run of its tree at a checkpoint."""
+
+    message = models.ForeignKey(Message, related_name="+", db_index=False, **LINK)
+    root = models.ForeignKey("agentflow.Run", related_name="+", **LINK)
+    slot = models.CharField(max_length=64)
+    run = models.ForeignKey("agentflow.Run", null=True, related_name="+", db_index=False, **LINK)
+    checkpoint = models.ForeignKey("agentflow.Checkpoint", null=True, related_name="+", db_index=False, **LINK)
+
+    objects = Primary["Delivery"]()
+
+    class Meta:
+        base_manager_name = "objects"
+        default_permissions = ()
+        indexes = (
+            models.Index(name="agentflow_unread", fields=["root", "slot", "message"], condition=Q(checkpoint=None)),
+        )
+
+    def __str__(self) -> str:
+        return str(self.message_id)
