@@ -65,8 +65,8 @@ def storable(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def failed(error: BaseException) -> Outcome:
-    return {"status": "failed", "content": storable(f"{type(error).__name__}: {error}"[:MAX_ERROR_CHARACTERS])}
+def failed(error: BaseException, note: str = "") -> Outcome:
+    return {"status": "failed", "content": storable(f"{type(error).__name__}: {error}"[:MAX_ERROR_CHARACTERS]) + note}
 
 
 def as_text(value: Any) -> str:

@@ -30,10 +30,11 @@ from agentflow.agents.schemas import Offer, Parameters, keyword_signature
 from agentflow.conf import setting
 from agentflow.graph.codec import dumps
 from agentflow.graph.functions import signature
-from agentflow.graph.policies import is_transient
+from agentflow.graph.outside_errors import may_have_acted
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")  # what every provider accepts
 _NOT_SHOWN = "The call ran, but its result could not be shown ({})."
+_NOT_UNDONE = "\n\nWhatever the tool did before this error still stands."
 
 
 class Tool:
@@ -188,11 +189,11 @@ async def _returned_later(result: Awaitable[Any]) -> dict[str, Any]:
     return await sync_to_async(_returned)(await result)  # Reading a queryset queries.
 
 
-def report_failure(failure: Any) -> Recover | None:
+def report_failure(failure: Any, note: str = "") -> Recover | None:
     """Hands a failure to the calling model. A fault in the set-up fails the run, so that someone mends it."""
     if isinstance(failure.error, ImproperlyConfigured | InvalidGraph | BudgetExceeded):
         return None
-    return Recover.result({"_outcome": failed(failure.error)})
+    return Recover.result({"_outcome": failed(failure.error, note)})
 
 
 def _recover(own: Callable[[Any], Recover | None] | None, atomic: bool, failure: Any) -> Recover | None:
@@ -201,8 +202,8 @@ def _recover(own: Callable[[Any], Recover | None] | None, atomic: bool, failure:
     if recovery is None:
         # It may have acted. The model would call again under a new idempotency key, where `runs.retry` keeps the key.
         # So may an earlier attempt, whatever this one met.
-        is_in_doubt = not atomic and (failure.attempt > 1 or is_transient(failure.error))
-        return None if is_in_doubt else report_failure(failure)
+        is_in_doubt = not atomic and (failure.attempt > 1 or may_have_acted(failure.error))
+        return None if is_in_doubt else report_failure(failure, "" if atomic else _NOT_UNDONE)
     return recovery if recovery._again else Recover.result(_returned(recovery._update))
 
 

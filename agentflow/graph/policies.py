@@ -9,21 +9,10 @@ from typing import Any
 
 from agentflow.errors import InvalidGraph
 from agentflow.graph.functions import Function
+from agentflow.graph.outside_errors import is_transient
 
 Duration = float | timedelta
 _LONGEST = 1000 * 365 * 86400
-# By name, so that the HTTP clients that define them need not be installed.
-_TRANSIENT = {
-    "TimeoutError",
-    "ConnectionError",
-    "Timeout",
-    "TimeoutException",
-    "NetworkError",
-    "RemoteProtocolError",
-    "APIConnectionError",
-    "SMTPServerDisconnected",
-    "gaierror",
-}
 
 
 def seconds(duration: Any, what: str) -> float:
@@ -91,14 +80,6 @@ class Retry:
         """The wait after this many failures. `chance`, from 0 to 1, takes up to a quarter off it."""
         growth = math.exp(min(math.log(self.factor) * (failures - 1), 100))
         return min(seconds(self.delay, "delay") * growth, seconds(self.max_delay, "max_delay")) * (1 - chance / 4)
-
-
-def is_transient(error: BaseException) -> bool:
-    status = getattr(error, "status_code", None) or getattr(getattr(error, "response", None), "status_code", None)
-    if isinstance(status, int):
-        return status in (408, 429) or 500 <= status < 600
-    causes = (error, error.__cause__, getattr(error, "reason", None))
-    return any(kind.__name__ in _TRANSIENT for cause in causes for kind in type(cause).__mro__)
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,6 @@ import logging
 import random
 import time
 import traceback
-from contextlib import suppress
-from email.utils import parsedate_to_datetime
 from typing import Any
 
 from agentflow import event_loop
@@ -24,13 +22,14 @@ from agentflow.engine.waits import budgets, questions
 from agentflow.errors import InvalidGraph, _Misfit
 from agentflow.graph import host
 from agentflow.graph.nodes import Node
+from agentflow.graph.outside_errors import retry_after
 from agentflow.graph.policies import Failure, Recover
 from agentflow.models import Run
 from agentflow.models.run import UNDO
 
 logger = logging.getLogger("agentflow")
 MAX_RECOVERIES, _MOST_CONTENDED_ATTEMPTS = 10, 50
-_LONGEST_RETRY_AFTER, _LONGEST_CONTENTION_DELAY = 86400, 30
+_LONGEST_CONTENTION_DELAY = 30
 
 
 def record(visit: Visit, node: Node, error: BaseException, journal: Journal, *, lost: bool = False) -> Visit:
@@ -46,7 +45,7 @@ def record(visit: Visit, node: Node, error: BaseException, journal: Journal, *, 
     retry, on_error = node.retry or plan.retry, node.on_error or plan.on_error
     try:
         if retry and host.call_as("Retry's classify", retry._allows, error, failures):
-            delay = max(retry._backoff(failures, random.random()), _retry_after(error))
+            delay = max(retry._backoff(failures, random.random()), retry_after(error))
             with fenced(run) as (tree, locked):
                 journal.write(tree, locked)
                 checkpoints.remember(tree, locked, failures=failures)
@@ -140,18 +139,6 @@ def _recover(visit: Visit, node: Node, on_error: Any, error: BaseException, jour
         return moved
 
     return in_step_transaction(visit.run, StepTransaction(journal.hold), decide, finish)
-
-
-def _retry_after(error: Any) -> float:
-    """The wait that a server asked for, in seconds."""
-    headers = getattr(getattr(error, "response", None), "headers", None) or getattr(error, "headers", None) or {}
-    asked = getattr(error, "retry_after", None) or headers.get("Retry-After") or headers.get("retry-after")
-    wait = 0.0
-    with suppress(TypeError, ValueError):
-        wait = parsedate_to_datetime(str(asked)).timestamp() - time.time()
-    with suppress(TypeError, ValueError):
-        wait = float(str(asked))
-    return min(wait, _LONGEST_RETRY_AFTER) if wait > 0 else 0.0
 
 
 def describe(error: BaseException) -> str:
