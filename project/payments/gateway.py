@@ -16,6 +16,8 @@ def send(account: str, amount: Decimal, *, idempotency_key: str) -> str:
         idempotency_key=idempotency_key, defaults={"account": account, "amount": amount}
     )
     GatewayTransfer.objects.filter(pk=transfer.pk).update(requests=F("requests") + 1)
+    if (transfer.account, transfer.amount) != (account, amount):
+        raise ValueError(f"This key has already sent ${transfer.amount:,.2f} to {transfer.account}.")
     if transfer.requests < LOST_REPLIES:
         raise TimeoutError("The gateway did not answer.")
     return str(transfer)

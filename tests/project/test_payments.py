@@ -9,6 +9,7 @@ from project.payments import gateway
 from project.payments.flows import payment
 from project.payments.models import GatewayTransfer, Invoice, Payment
 from tests.support.factories import StaffFactory
+from tests.support.kit import after
 
 pytestmark = pytest.mark.django_db
 
@@ -124,3 +125,40 @@ def test_a_gateway_that_keeps_failing_stops_at_the_budget_until_a_manager_allows
     reviews.answer(run.pending.get(), by=managers[0])
     assert sit_out_retries(run) == "completed"
     assert transfers() == [("A1", 10, 5)]
+
+
+@pytest.fixture
+def failed_after_paying(managers, monkeypatch):
+    send = gateway.send
+    monkeypatch.setattr(gateway, "LOST_REPLIES", 0)
+    run = ask_to_pay("10")
+    reviews.answer(run.pending.get(), by=managers[0])
+    with monkeypatch.context() as patch:
+        patch.setattr(gateway, "send", lambda *arguments, **key: int(send(*arguments, **key)))
+        assert (sit_out_retries(run), transfers()) == ("failed", [("A1", 10, 1)])
+    return run
+
+
+def approve_again(run, manager):
+    reviews.answer(runs.advance(run).pending.get(), by=manager)
+    return sit_out_retries(run)
+
+
+def test_an_edit_that_keeps_the_key_is_approved_again_and_pays_once(failed_after_paying, managers, mailoutbox):
+    run = runs.retry(runs.edit(failed_after_paying, {"supplier": "Oak Ltd"}, keep_key=True))
+    assert (approve_again(run, managers[0]), transfers(), len(mailoutbox)) == ("completed", [("A1", 10, 2)], 1)
+
+
+@pytest.mark.parametrize(
+    ("mend", "words"),
+    [
+        (lambda run: runs.fork(after(run, "validate")), "another run"),
+        (lambda run: runs.retry(runs.edit(run, {"supplier": "Oak Ltd"})), "another run"),
+        (lambda run: runs.retry(runs.edit(run, {"amount": 9}, keep_key=True)), "already sent $10.00 to A1"),
+    ],
+    ids=["fork", "new key", "other amount"],
+)
+def test_no_other_mending_pays_twice_or_records_what_was_not_paid(failed_after_paying, managers, mend, words):
+    run = mend(failed_after_paying)
+    assert approve_again(run, managers[0]) == "failed" and words in run.error
+    assert (len(transfers()), Payment.objects.count()) == (1, 0)
