@@ -1,4 +1,4 @@
-"""Settings of the demo project. They suit a laptop: DEBUG is on and the default secret key is public."""
+"""Settings of the demo project. They suit a laptop: DEBUG is on and the default secrets are public."""
 
 import os
 from importlib.util import find_spec
@@ -78,6 +78,9 @@ Q_CLUSTER = {
 }
 
 AGENTFLOW: dict[str, Any] = {}
+
+CARRIER_SECRET = os.environ.get("CARRIER_SECRET") or "insecure-agentflow-demo-carrier"
+SHIP_WITHIN_SECONDS = 3 * 24 * 60 * 60
 
 REST_FRAMEWORK: dict[str, Any] = {}
 

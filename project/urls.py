@@ -3,10 +3,13 @@ from django.contrib import admin
 from django.urls import include, path
 from django.views.generic import RedirectView
 
+from project.shop.views import carrier_webhook
+
 urlpatterns = [
     path("", RedirectView.as_view(pattern_name="agentflow:inbox")),
     path("admin/", admin.site.urls),
     path("agentflow/", include("agentflow.urls")),
+    path("shop/carrier/", carrier_webhook, name="carrier_webhook"),
 ]
 
 if apps.is_installed("drf_spectacular"):

@@ -1,1 +1,1 @@
-"""Demo: a shop that reserves stock and asks a manager about large orders."""
+"""Demo: a shop whose orders are reserved, approved, charged and shipped, or else undone."""

@@ -24,4 +24,4 @@ def seed(starter: User) -> None:
     for customer, name, price, quantity in ORDERS:
         product, _ = Product.objects.update_or_create(name=name, defaults={"price": Decimal(price), "stock": 50})
         order = Order.objects.create(customer=customer, product=product, quantity=quantity)
-        runs.start(fulfilment, {"order": order}, thread=f"order-{order.pk}", by=starter)
+        runs.start(fulfilment, {"order": order}, thread=order.thread, by=starter)

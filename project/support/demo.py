@@ -18,7 +18,7 @@ def seed() -> None:
     alice = User.objects.get(username="alice")
     product, _ = Product.objects.get_or_create(name="Bookshelf", defaults={"price": Decimal("120.00"), "stock": 50})
     order = Order.objects.create(
-        customer="Linden Library", product=product, quantity=2, status=Order.Status.CONFIRMED, charged=2 * product.price
+        customer="Linden Library", product=product, quantity=2, status=Order.Status.SHIPPED, charged=2 * product.price
     )
     prompt = f"Order {order.pk} arrived damaged. Please refund what our policy allows."
     runs.start(support, {"prompt": prompt}, thread=thread_of(alice), by=alice)

@@ -85,6 +85,12 @@ def test_an_order_is_approved_in_the_browser_and_the_demo_stops_and_starts_again
             page.get_by_role("button", name="Approve order").click()
             wait_until(lambda: order_statuses(url) == ["confirmed", "confirmed", "new"], what=demo.output)
 
+            page.goto(re.search(r"Orders: (\S+)", demo.output())[1])
+            page.get_by_role("row", name="Northwind Studio").get_by_role("checkbox").check()
+            page.locator("select[name=action]").select_option("play_the_carrier")
+            page.locator("button[name=index]").click()
+            wait_until(lambda: order_statuses(url) == ["confirmed", "shipped", "new"], what=demo.output)
+
             started = descendants(demo.pid)
             assert len(started) > 2
             assert demo.press_ctrl_c() == 0
@@ -94,7 +100,7 @@ def test_an_order_is_approved_in_the_browser_and_the_demo_stops_and_starts_again
         with Demo(url, port) as demo:
             demo.open_inbox(page, "bob")
             wait_for_link(page, "order from Maple Street School")
-            assert order_statuses(url) == ["confirmed", "confirmed", "new"]
+            assert order_statuses(url) == ["confirmed", "shipped", "new"]
 
 
 @pytest.mark.sqlite

@@ -59,12 +59,17 @@ class Command(BaseCommand):
             raise CommandError(f"The {ended} ended by itself. Its output is above.")
 
     def announce(self, port: int, passwords: dict[str, str]) -> None:
-        pages = {"Inbox": "agentflow:inbox", "Runs": "admin:agentflow_run_changelist"}
+        pages = {
+            "Inbox": "agentflow:inbox",
+            "Runs": "admin:agentflow_run_changelist",
+            "Orders": "admin:shop_order_changelist",
+        }
         if apps.is_installed("project.support"):
             pages["Support chat"] = "support:chat"
         lines = [
             *(f"{title}: http://{HOST}:{port}{reverse(name)}" for title, name in pages.items()),
             *(f"Log in as {username} with the password {password}" for username, password in passwords.items()),
+            'To ship an order, tick it under Orders and choose "Play the carrier". To refund it, cancel its run.',
             "Press Ctrl-C to stop.",
         ]
         self.stdout.write("\n" + "\n".join(lines) + "\n\n", self.style.SUCCESS)
