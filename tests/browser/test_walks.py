@@ -9,10 +9,11 @@ from agentflow import runs
 from agentflow.models import Run
 from project.content.demo import NOTES, TOPIC
 from project.content.models import Article, Note
-from project.payments.models import Invoice, Payment
+from project.payments.models import GatewayTransfer, Invoice, Payment
 from tests.browser import flows
 from tests.support.browser import log_in
 from tests.support.factories import AccountFactory, StaffFactory, SuperuserFactory, UserFactory
+from tests.support.smtp import MailServer
 from tests.support.waiting import wait_for_status
 
 
@@ -99,6 +100,40 @@ def test_a_large_payment_needs_two_people_and_is_made_once(site, page, browser, 
         expect(second.get_by_text(f"Approved: {title}")).to_be_visible()
     wait_for_status(run, "completed")
     assert Payment.objects.get().amount == Decimal("12400.00")
+
+
+def test_a_payment_that_failed_after_the_money_moved_is_edited_retried_and_made_once(site, page, qcluster):
+    run = invoice_run(Decimal("840.00"))
+    run_page = f"{site}/admin/agentflow/run/{run.pk}/change/"
+
+    def approve():
+        wait_for_status(run, "waiting")
+        page.goto(run_page)
+        follow(page, "Review")
+        press(page, "Approve payment")
+
+    with MailServer() as mail:
+        qcluster(flows=["tests.browser.garbled_reply"], settings=mail.settings)
+        log_in(page, run_page, SuperuserFactory(groups=["managers"]).username)
+        approve()
+        assert "garbled" in wait_for_status(run, "failed").error
+        assert (GatewayTransfer.objects.count(), Payment.objects.count()) == (1, 0)
+
+        # Whoever edits a payment may not approve it, so someone else mends it.
+        approver = page.context.cookies()
+        page.context.clear_cookies()
+        log_in(page, f"{site}/admin/agentflow/run/{run.pk}/edit/", SuperuserFactory().username)
+        page.get_by_label("Supplier").fill("Oakline Timber")
+        press(page, "Preview")
+        press(page, "Apply the edit")
+        press(page, "Retry")
+
+        page.context.add_cookies(approver)
+        approve()
+        assert wait_for_status(run, "completed", "failed").error == ""
+    transfer = GatewayTransfer.objects.get()
+    assert (transfer.requests, Payment.objects.get().reference) == (2, str(transfer))
+    assert (run.state["supplier"], mail.recipients()) == ("Oakline Timber", ["a@oakline.example"])
 
 
 def test_progress_arrives_live_and_leaves_a_form_in_use_alone(site, page, qcluster):
