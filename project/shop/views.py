@@ -57,5 +57,7 @@ def carrier_webhook(request: HttpRequest) -> HttpResponse:
 def record(event: Shipped) -> None:
     """The message and the tracking code commit together, so an undo that starts later is sure to see the code."""
     order = Order.objects.select_for_update().get(pk=event.order)  # before the run, as a step locks them
+    if order.status in (Order.Status.DECLINED, Order.Status.OUT_OF_STOCK) and not order.tracking:
+        raise Conflict(f"{order} is closed, though its run may not have ended yet.")
     runs.send(fulfilment, order.thread, "shipment", event.tracking, idempotency_key=event.id)
     Order.objects.filter(pk=order.pk, tracking="").update(tracking=event.tracking)

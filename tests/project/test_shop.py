@@ -1,4 +1,5 @@
 from decimal import Decimal
+from functools import partial
 
 import pytest
 from django.test import Client
@@ -167,6 +168,12 @@ def test_an_order_is_not_refunded_once_the_webhook_is_accepted_even_if_unread():
     run = place(2)
     ship(), runs.cancel(run)
     assert (books(), fresh(run).status, fresh(run).unread) == (("shipped", 1000, 8, 1), "cancelled", 1)
+
+
+def test_a_declined_order_refuses_the_webhook_before_its_run_has_ended():
+    run = place(3, start=partial(runs.invoke, pause_after=["release_stock"]))
+    reviews.answer(run.pending.get(), "reject", by=None)
+    assert (books(), fresh(run).status, ship()) == (("declined", None, 10, 0), "waiting", 409)
 
 
 def test_a_repeated_event_is_accepted_and_does_nothing():
