@@ -17,6 +17,7 @@ from django.utils.module_loading import import_string
 
 from agentflow.conf import DEFAULTS
 from agentflow.errors import _suggest
+from agentflow.graph.registry import GRAPHS
 
 _Messages = Iterator[checks.CheckMessage]
 
@@ -48,6 +49,21 @@ def check_server(*, databases: Collection[str] | None = None, **_: Any) -> list[
         if cursor.fetchone() == ("read committed",):
             return []
     return [_wrong_isolation(connection, "Set default_transaction_isolation to 'read committed' for this database.")]
+
+
+@checks.register("agentflow")
+def check_schedules(**_: Any) -> list[checks.CheckMessage]:
+    level = plans = {graph._plan for graph in GRAPHS.values()}
+    while level := {node.action for plan in level for node in plan.nodes.values() if node.kind == "subgraph"} - plans:
+        plans = plans | level
+    return [
+        checks.Warning(
+            f"The subgraph {name!r} has a schedule, which never ticks.",
+            hint="Register that graph too, or move the schedule to the graph that holds it.",
+            id="agentflow.W006",
+        )
+        for name in sorted({plan.name for plan in plans if plan.schedule is not None} - GRAPHS.keys())
+    ]
 
 
 @checks.register("agentflow", checks.Tags.urls)

@@ -7,6 +7,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import datetime
 from decimal import Decimal
 from typing import Any
 
@@ -21,6 +22,7 @@ from agentflow.errors import Conflict, _Misfit
 from agentflow.graph.budget import Budget
 from agentflow.graph.builder import Graph
 from agentflow.graph.nodes import Target
+from agentflow.graph.policies import Duration
 from agentflow.models import Checkpoint, Run, Tag
 from agentflow.models.event import Event, read_events
 from agentflow.models.run import UNFINISHED
@@ -58,13 +60,14 @@ def start(
     budget: Budget | Decimal | float | None = None,
     pause_before: Sequence[Target] = (),
     pause_after: Sequence[Target] = (),
+    at: datetime | Duration | None = None,
 ) -> Run:
-    """Queues a run. Workers wake when the caller's transaction commits."""
+    """Queues a run. Workers wake when the caller's transaction commits, or `at` that time."""
     plan = arguments.plan_of(graph)
     given, transients = arguments.checked_input(plan, input)
     thread = arguments.checked_key(thread, "thread")
     refuse_own_thread(plan.name, thread)
-    limit, options = arguments.options(plan, given, budget, pause_before=pause_before, pause_after=pause_after)
+    limit, options = arguments.options(plan, given, budget, pause_before=pause_before, pause_after=pause_after, at=at)
     return starting.start(
         plan,
         given,

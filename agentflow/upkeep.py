@@ -9,17 +9,19 @@ from django.utils import timezone
 
 from agentflow.engine.commands import pruning, reconcile
 from agentflow.engine.queue import broker, claims
-from agentflow.engine.state import compatibility
-from agentflow.engine.worker import mail
+from agentflow.engine.state import compatibility, forecast
+from agentflow.engine.waits import questions
+from agentflow.engine.worker import mail, scheduler
 from agentflow.models import Run
 from agentflow.models.notice import Notice
-from agentflow.models.run import UNFINISHED
+from agentflow.models.run import UNDO, UNFINISHED
 
 
 def sweep() -> int:
     """Blocks and frees runs to match this code, and wakes workers. Returns how many runs are overdue."""
     reconcile.block_waiting()
     reconcile.unblock()
+    scheduler.forget_removed()
     now, overdue = time.time(), 0
     for queue, due in claims.earliest_due().items():
         if due <= now:
@@ -30,12 +32,27 @@ def sweep() -> int:
 
 def misfits() -> Iterator[tuple[Run, str]]:
     """The live runs, children included, that this code would block, each with the reason."""
-    live = Run.objects.filter(status__in=UNFINISHED, root__released=False).order_by("pk")
+    for run in _live(UNFINISHED):
+        if reason := compatibility.misfit(run) or compatibility.undo_misfit(run):
+            yield run, reason
+
+
+def forecasts() -> Iterator[tuple[Run, str, bool]]:
+    """The resting runs that fit this code and still need a look: each with why, and whether it is bound to fail."""
+    for run in _live(("waiting", "queued", "blocked")):
+        if run.phase == UNDO or compatibility.misfit(run):
+            continue
+        if reason := forecast.missing_input(run):
+            yield run, reason, True
+        if (pending := questions.open_on(run)) and (reason := forecast.stale_terms(run, pending)):
+            yield run, reason, False
+
+
+def _live(statuses: tuple[str, ...]) -> Iterator[Run]:
+    live = Run.objects.filter(status__in=statuses, root__released=False).order_by("pk")
     batch = list(live[:500])
     while batch:
-        yield from (
-            (run, reason) for run in batch if (reason := compatibility.misfit(run) or compatibility.undo_misfit(run))
-        )
+        yield from batch
         batch = list(live.filter(pk__gt=batch[-1].pk)[:500])
 
 

@@ -13,6 +13,7 @@ from django.urls import include, path, re_path
 from agentflow import checks
 from agentflow.conf import DEFAULTS
 from project.database import database_from_url
+from tests.support.kit import chain, deploy, flow, node
 from tests.support.processes import ROOT
 
 MANUAL = (ROOT / "docs/reference/checks.md").read_text()
@@ -215,3 +216,11 @@ def test_an_earlier_pattern_that_hides_our_urls_is_named(settings, patterns, fou
     with override_script_prefix(script_name):
         assert ids() == found
         assert all(str(patterns[0].pattern) in message.msg for message in findings())
+
+
+def test_a_schedule_on_a_subgraph_that_is_not_registered():
+    inner = chain("a", name="inner", schedule=60)
+    flow(node("middle", chain(node("inner", inner), name="middle")))
+    assert ids() == ["W006"]
+    deploy(inner)
+    assert ids() == []

@@ -13,6 +13,7 @@ from django.utils.translation import gettext as _
 from django.views.decorators.http import require_safe
 
 from agentflow import access
+from agentflow.admin import schedules
 from agentflow.admin.alerts import alerts
 from agentflow.admin.common import needs
 from agentflow.admin.starting import startable
@@ -62,6 +63,7 @@ def graphs(request: HttpRequest) -> HttpResponse:
         context |= {
             "title": words.label(name),
             "summary": summaries[0],
+            "schedule": schedules.summary(request.user, name),
             "nodes": _figures(visible.filter(graph=name)),
             "limits": {"runs": words.number(LATEST_RUNS), "steps": words.number(MOST_STEPS)},
             "drawing": svg.draw(GRAPHS[name].to_json(), fit=True) if name in GRAPHS else None,

@@ -146,7 +146,9 @@ class _Loop:
         recovery = own(failure) if own else None
         if recovery is None:
             return report_failure(failure)
-        return recovery if recovery._again else Recover.result(self._with_outcome(recovery._update or {}))
+        if recovery._again or recovery._gives_up:
+            return recovery
+        return Recover.result(self._with_outcome(recovery._update or {}))
 
     def _after_model(self, messages: list[Message]) -> str:
         """Reads only the messages, so that an edit or a fork here goes the way that they now say."""

@@ -204,7 +204,7 @@ def _recover(own: Callable[[Any], Recover | None] | None, atomic: bool, failure:
         # So may an earlier attempt, whatever this one met.
         is_in_doubt = not atomic and (failure.attempt > 1 or may_have_acted(failure.error))
         return None if is_in_doubt else report_failure(failure, "" if atomic else _NOT_UNDONE)
-    return recovery if recovery._again else Recover.result(_returned(recovery._update))
+    return recovery if recovery._again or recovery._gives_up else Recover.result(_returned(recovery._update))
 
 
 def _report_node(tool: str) -> str:

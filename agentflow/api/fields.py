@@ -6,6 +6,7 @@ from typing import Any
 
 from rest_framework import ISO_8601, serializers
 
+from agentflow.api.times import from_iso
 from agentflow.errors import _suggest
 
 
@@ -57,6 +58,16 @@ class Moment(serializers.DateTimeField):
     def enforce_timezone(self, value: Any) -> Any:
         # Under USE_TZ=False a stored time is naive, and in the process's zone, which Django sets to TIME_ZONE.
         return value.astimezone()
+
+
+class When(serializers.Field[Any, Any, Any, Any]):
+    """A time or a duration. The verb refuses whatever else is not a number of seconds."""
+
+    def to_internal_value(self, data: Any) -> Any:
+        try:
+            return from_iso(data) if isinstance(data, str) else data
+        except ValueError as error:
+            raise serializers.ValidationError(str(error)) from None
 
 
 class Amount(serializers.CharField):

@@ -10,7 +10,7 @@ from django.http import QueryDict
 from rest_framework import serializers
 
 from agentflow.api.errors import MOST_FAULTS, invalid
-from agentflow.api.fields import Choice, Flag, Object, Text
+from agentflow.api.fields import Choice, Flag, Object, Text, When
 from agentflow.errors import InvalidState, _suggest
 from agentflow.graph.plan import Plan
 from agentflow.models import PendingResponse, Run
@@ -53,6 +53,7 @@ class Start(Input):
     input = Object(**_OPTIONAL, help_text="The first state. See the graph's `input_schema`.")
     thread = Text(max_length=200, **_OPTIONAL)
     if_busy = Choice("IfBusy", ("reject", "join", "enqueue", "replace"), default="reject")
+    at = When(**_OPTIONAL, help_text="When to start: an ISO 8601 time or duration, or a number of seconds from now.")
 
 
 class Resume(Input):

@@ -92,6 +92,14 @@ class ChoiceExtension(OpenApiSerializerFieldExtension):  # type: ignore[no-untyp
         return {"type": "string", "enum": self.target.names}
 
 
+class WhenExtension(OpenApiSerializerFieldExtension):  # type: ignore[no-untyped-call]
+    target_class = fields.When
+
+    def map_serializer_field(self, auto_schema: AutoSchema, direction: Any) -> dict[str, Any]:
+        texts = [{"type": "string", "format": kind} for kind in ("date-time", "duration")]
+        return {"anyOf": [*texts, {"type": "number", "minimum": 0}]}
+
+
 class JsonExtension(OpenApiSerializerFieldExtension):  # type: ignore[no-untyped-call]
     target_class, match_subclasses = fields.Json, True
 

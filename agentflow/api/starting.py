@@ -24,7 +24,15 @@ def start(user: Any, given: dict[str, Any], idempotency_key: str | None) -> tupl
     try:
         # The verb holds the thread's lock until this ends, so nothing can slip in between it and the checks.
         with transaction.atomic(using=alias()):
-            run = runs.start(name, values, thread=thread, by=user, idempotency_key=idempotency_key, if_busy=if_busy)
+            run = runs.start(
+                name,
+                values,
+                thread=thread,
+                by=user,
+                idempotency_key=idempotency_key,
+                if_busy=if_busy,
+                at=given.get("at"),
+            )
             created: bool = vars(run)["_created"]
             if not created:
                 _check_sharing(user, Run.objects.filter(pk=run.pk))

@@ -40,6 +40,7 @@ class Graph:
         release_on_error: bool = False,
         hooks: Sequence[Function] = (),
         clone_state: bool = True,
+        schedule: str | Duration | None = None,
     ) -> None:
         self.name = name
         self._plan = Plan(
@@ -57,6 +58,7 @@ class Graph:
             release_on_error=release_on_error,
             hooks=tuple(hooks),
             clone_state=clone_state,
+            schedule=schedule,
         )
 
     def __repr__(self) -> str:

@@ -35,6 +35,7 @@ class Plan:
     release_on_error: bool
     hooks: tuple[Function, ...]
     clone_state: bool
+    schedule: str | Duration | None
     nodes: dict[str, Node] = field(default_factory=dict)
     exits: dict[str, Exit] = field(default_factory=dict)
     faults: list[str] = field(default_factory=list)

@@ -5,7 +5,7 @@ import json
 from typing import TypeVar
 
 from agentflow.errors import InvalidGraph, _Misfit, _suggest
-from agentflow.graph import export, validation
+from agentflow.graph import export, schedule, validation
 from agentflow.graph.builder import Graph
 from agentflow.graph.plan import Plan
 
@@ -16,7 +16,7 @@ GRAPHS: dict[str, Graph] = {}
 def register(graph: G) -> G:
     """Validates and freezes the graph and its subgraphs, and makes it startable."""
     graph._plan.check_depth()
-    faults = validation.faults(graph._plan)
+    faults = validation.faults(graph._plan) or list(schedule.input_faults(graph._plan))
     if GRAPHS.get(graph.name, graph) is not graph:
         faults.append(f"Another graph is already registered as {graph.name!r}. Give each its own name.")
     if faults:

@@ -11,6 +11,7 @@ from django.forms import BaseForm
 
 from agentflow.errors import InvalidGraph, InvalidState, _suggest
 from agentflow.graph import review as reviews
+from agentflow.graph import schedule
 from agentflow.graph.annotations import append
 from agentflow.graph.budget import Budget
 from agentflow.graph.codec import RESERVED, Key
@@ -53,6 +54,7 @@ def _options(plan: Plan) -> Faults:
     yield from _checked(count, plan.version, "version")
     yield from _checked(count, plan.max_steps, "max_steps")
     yield from _failure_options(plan)
+    yield from schedule.faults(plan)
     yield from _keys(plan, plan.inputs or (), "inputs", stored=False)
     yield from ("A hook must be a sync function." for hook in plan.hooks if not callable(hook) or is_async(hook))
     if plan.upgrade is not None and not callable(plan.upgrade):

@@ -153,8 +153,8 @@ def inbox(request: HttpRequest) -> HttpResponse:
             "quorum": pending._terms.quorum,
             "outcome": question.outcome(pending),
             "decider": last.get(pending.pk, ""),
-            "is_due_now": pending.due_at is not None and abs((pending.due_at - now).total_seconds()) < 61,
-            "is_overdue": pending.due_at is not None and pending.due_at < now,
+            "is_due_now": pending.due_at is not None and abs(pending.due_at.timestamp() - now.timestamp()) < 61,
+            "is_overdue": pending.due_at is not None and pending.due_at.timestamp() < now.timestamp(),
         }
         for pending in (rows[pk] for pk in page if pk in rows)
     ]

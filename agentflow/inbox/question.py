@@ -70,7 +70,9 @@ def describe(
         ],
         "quorum": terms.quorum,
         "why": _why(user, pending, terms),
-        "is_overdue": is_open and pending.due_at is not None and pending.due_at < timezone.now(),
+        "is_overdue": is_open
+        and pending.due_at is not None
+        and pending.due_at.timestamp() < timezone.now().timestamp(),
         "then": _at_deadline(terms),
         "closing": _closing(pending, decisions),
         "successor": successor,

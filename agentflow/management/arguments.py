@@ -2,11 +2,12 @@
 
 import json
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
-from datetime import date, timedelta
+from datetime import date, datetime, timedelta
 from typing import Any
 from uuid import UUID
 
 from agentflow.api.numbers import Rounded, exact_float
+from agentflow.api.times import from_iso
 from agentflow.models import Run
 
 
@@ -23,6 +24,7 @@ def add_subcommands(parser: ArgumentParser) -> None:
     start = add("start", "Queue a run, and print its id.")
     start.add_argument("graph", type=name)
     start.add_argument("--input", type=json_object, metavar="JSON", help="the first state, as a JSON object")
+    start.add_argument("--at", type=when, metavar="WHEN", help="an ISO 8601 time or duration, or seconds from now")
     start.add_argument("--follow", action="store_true", help="print its events until it ends, fails or waits")
 
     listing = add("list", "List the registered graphs and the newest runs.")
@@ -37,7 +39,7 @@ def add_subcommands(parser: ArgumentParser) -> None:
     graph.add_argument("--format", choices=["json", "mermaid", "svg"], default="mermaid", help="default: mermaid")
 
     add("sweep", "Wake the workers for whatever is overdue. Running workers do this by themselves.")
-    add("check", "Exit with status 1 if this code would block a live run.")
+    add("check", "Exit with status 1 if this code would block or fail a live run.")
 
     prune = add("prune", "Delete old runs that have ended.")
     prune.add_argument("--older-than", type=days, required=True, metavar="DAYS", help="how long ago they ended")
@@ -61,6 +63,13 @@ def json_object(text: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ArgumentTypeError("""give a JSON object of state keys, such as '{"amount": "750"}'""")
     return value
+
+
+def when(text: str) -> datetime | timedelta | float:
+    try:
+        return float(text) if text.strip().replace(".", "", 1).isdecimal() else from_iso(text)
+    except ValueError as error:
+        raise ArgumentTypeError(str(error)) from None
 
 
 def run_id(text: str) -> UUID:

@@ -118,6 +118,18 @@ class Migration(migrations.Migration):
             ),
         ),
         AddIndex(
+            model_name="run",
+            index=models.Index(condition=models.Q(("status", "failed")), fields=["root"], name="agentflow_run_failed"),
+        ),
+        AddIndex(
+            model_name="run",
+            index=models.Index(
+                condition=models.Q(("wait", "message")),
+                fields=["root", "wait_key", "id"],
+                name="agentflow_run_listening",
+            ),
+        ),
+        AddIndex(
             model_name="tag",
             index=models.Index(fields=["graph", "id"], name="agentflow_tag_by_graph"),
         ),

@@ -9,6 +9,7 @@ from agentflow.models import (  # noqa: F401
     message,
     notice,
     once_result,
+    schedule,
     stall,
     start_key,
     structure,

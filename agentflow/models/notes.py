@@ -80,3 +80,5 @@ class Options(_Notes):
     """On a top-level run: its tree has effects."""
     pause_before: list[str] = field(default_factory=list)
     pause_after: list[str] = field(default_factory=list)
+    start_at: float | None = None
+    """The Unix time before which it takes no step."""

@@ -1,4 +1,4 @@
-from typing import Any
+from typing import Any, Self
 
 from django.conf import settings
 from django.db import models
@@ -50,6 +50,8 @@ class PendingResponse(models.Model):
     allow_starter = models.BooleanField(default=True)
     shown = models.TextField(default="{}")
     terms = models.TextField(default="{}")
+    # Under USE_TZ=False: whether `due_at` is in the second pass of an hour that repeats. No database keeps that.
+    due_fold = models.BooleanField(null=True, db_default=None)
 
     objects = Primary["PendingResponse"]()
 
@@ -73,6 +75,14 @@ class PendingResponse(models.Model):
 
     def __str__(self) -> str:
         return self.title
+
+    @classmethod
+    def from_db(cls, *args: Any, **kwargs: Any) -> Self:
+        pending = super().from_db(*args, **kwargs)
+        due_at, fold = vars(pending).get("due_at"), vars(pending).get("due_fold")  # either may be deferred
+        if due_at and fold is not None:
+            pending.due_at = due_at.replace(fold=fold)
+        return pending
 
     @property
     def values(self) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Annotated, Literal, TypedDict
 from pydantic import Field
 
 from agentflow import END, START, Answer, Context, Graph, Ref, Review, append, register
+from project.content import digest  # noqa: F401  (only `flows` modules are discovered)
 from project.content.models import Article, Note
 
 Tone = Literal["formal", "friendly"]

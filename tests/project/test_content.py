@@ -1,4 +1,7 @@
+from datetime import timedelta
+
 import pytest
+from django.utils import timezone
 
 from agentflow import reviews, runs
 from agentflow.testing import drain
@@ -62,3 +65,10 @@ def test_a_fork_after_research_puts_a_second_draft_beside_the_first(run, editor)
 @pytest.mark.parametrize(("topic", "words"), [("  ", "blank"), ("coffee", "No note is about 'coffee'")])
 def test_a_topic_with_nothing_to_say_fails_with_the_reason(topic, words):
     assert words in runs.invoke(pipeline, {"topic": topic}).error
+
+
+def test_the_weekly_digest_lists_the_weeks_articles_but_not_itself():
+    for headline in ("Old", "New"):
+        Article.objects.create(headline=headline)
+    Article.objects.filter(headline="Old").update(published_at=timezone.now() - timedelta(days=8))
+    assert [runs.invoke("weekly_digest").state["digest"].body for _ in range(2)] == ["New", "New"]

@@ -1,7 +1,6 @@
 """Settles questions, by a person's answer or by their deadline. The caller holds the tree's lock."""
 
 from dataclasses import replace
-from datetime import timedelta
 from typing import Any
 
 from django.utils import timezone
@@ -190,7 +189,7 @@ def expire(tree: Tree, visit: Visit, pending: PendingResponse) -> None:
     terms = pending._terms
     if terms.escalations:
         to, terms.handed = terms.escalations.pop(0), "escalated"
-        pending.due_at = None if to["deadline"] is None else timezone.now() + timedelta(seconds=to["deadline"])
+        questions.move_deadline(pending, timezone.now(), to["deadline"])
         questions.hand_over(tree, visit.run, pending, to, terms)
         return
     decision, comment = terms.on_deadline, "The deadline passed."

@@ -1,8 +1,10 @@
 """Checks the arguments of the verbs, before anything is written."""
 
 import re
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
+from datetime import datetime
 from decimal import Decimal
 from typing import Any
 
@@ -10,11 +12,11 @@ from agentflow.engine.state import reviews, visits
 from agentflow.engine.state.loading import Frame
 from agentflow.engine.state.visits import Visit
 from agentflow.errors import InvalidGraph, InvalidState, NotAllowed, _suggest
-from agentflow.graph import validation
+from agentflow.graph import clock, validation
 from agentflow.graph.budget import Budget
 from agentflow.graph.builder import Graph
 from agentflow.graph.plan import Plan
-from agentflow.graph.policies import amount
+from agentflow.graph.policies import amount, seconds
 from agentflow.graph.registry import GRAPHS, get_graph
 from agentflow.graph.state import Delta, State, Writer
 from agentflow.models import Run
@@ -74,7 +76,7 @@ def limit_of(budget: Any) -> Decimal | None:
 
 
 def options(
-    plan: Plan, given: Delta, budget: Any, *, pause_before: Any, pause_after: Any
+    plan: Plan, given: Delta, budget: Any, *, pause_before: Any, pause_after: Any, at: Any
 ) -> tuple[Decimal | None, Options]:
     """The run's budget, and the options that it keeps even if the graph's code goes away."""
     limit = limit_of(plan.budget if budget is None else budget)
@@ -85,7 +87,17 @@ def options(
         budget={} if budget is None else budget_terms(Visit(_NO_RUN, plan, Frame(state=State().after(given))), budget),
         pause_before=_breakpoints(plan, "pause_before", pause_before),
         pause_after=_breakpoints(plan, "pause_after", pause_after),
+        start_at=None if at is None else _start_time(at),
     )
+
+
+def _start_time(at: Any) -> float:
+    now = time.time()
+    try:
+        return now + seconds(max(clock.timestamp(at) - now, 0) if isinstance(at, datetime) else at, "at")
+    except (InvalidGraph, ArithmeticError, ValueError):
+        message = f"at cannot be {at!r:.100}. Give a datetime, or seconds or a timedelta from 0 up to 1,000 years."
+        raise InvalidState(message, "at") from None
 
 
 def budget_terms(visit: Visit, budget: Any) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from agentflow.graph.state import Delta, State
 from agentflow.models import Run
 from agentflow.models.base import load_rows, new_id
 from agentflow.models.notes import Memo, Options
-from agentflow.models.run import UNDO
+from agentflow.models.run import NEEDS_FORMAT_2, UNDO
 from agentflow.models.start_key import StartKey
 
 
@@ -81,13 +81,15 @@ def _create(tree: Tree, plan: Plan, transients: dict[str, Any], *, in_line: bool
     if in_line:
         last = threads.holders(run.graph, run.thread).values_list("position", flat=True)[0]
         tree.set(run, reason=threads.IN_LINE, position=last + 1)
+        if at := status.starts_later(run):
+            tree.set(run, reason=f"{run.reason}, and for {status.in_utc(at)}", version=run.version | NEEDS_FORMAT_2)
     else:
         try:
             loading.cache.put(begin(tree, Visit(run, plan, Frame()), transients).frame)
         except _Misfit as error:
             status.block(tree, run, str(error))
         else:
-            tree.set(run, due=time.time())
+            tree.set(run, due=run.due or time.time())
     tree.close()
 
 
@@ -147,6 +149,10 @@ def begin(tree: Tree, visit: Visit, transients: dict[str, Any] | None = None) ->
     delta = writer.finish()
     state = visits.changed(visit, delta, transients)
     delta.take, delta.set = upgrade.take, {**upgrade.set, **delta.set}
-    way = visits.out_of_or_later(plan, START, state)
+    is_put_off = run._options.start_at is not None and plan.exits[START].choose  # a router decides at the run's time
+    way = visits.undecided(START) if is_put_off else visits.out_of_or_later(plan, START, state)
     tree.set(run, ancestor_id=memory.pk if memory else None)
-    return checkpoints.write(tree, visit, drafts.draft(visit, "input", "", delta, state, way))
+    visit = checkpoints.write(tree, visit, drafts.draft(visit, "input", "", delta, state, way))
+    if status.starts_later(run):
+        status.wake(tree, run)
+    return visit

@@ -10,6 +10,7 @@ from agentflow.engine.state.visits import Visit
 from agentflow.engine.tree import checkpoints, status
 from agentflow.engine.tree.transaction import Tree, fenced
 from agentflow.engine.waits import messages, parking
+from agentflow.graph import clock
 from agentflow.graph.codec import loads
 from agentflow.graph.functions import evaluate
 from agentflow.graph.nodes import Node
@@ -31,7 +32,7 @@ def sleep(visit: Visit, node: Node) -> Visit:
     if until <= time.time():
         return pass_on(visit, node, "step")
     with fenced(visit.run) as (tree, run):
-        _park(tree, run, Run.Wait.SLEEP, f"Sleeping until {_shown(until)}", until)
+        _park(tree, run, Run.Wait.SLEEP, f"Sleeping until {status.in_utc(until)}", until)
     return visit.on(run)
 
 
@@ -50,7 +51,14 @@ def receive(visit: Visit, node: Node) -> Visit:
             pass  # it came just now, and the next move takes it
         elif until is None or until > time.time():
             reason = f"Waiting for the message {path}" + (f" ({match[:100]})" if match else "")
-            _park(tree, run, Run.Wait.MESSAGE, reason + (f", until {_shown(until)}" if until else ""), until, among[0])
+            _park(
+                tree,
+                run,
+                Run.Wait.MESSAGE,
+                reason + (f", until {status.in_utc(until)}" if until else ""),
+                until,
+                among[0],
+            )
         elif wait.on_deadline is None:
             status.end(tree, run, "rejected", f"The message {path} did not come in time")
         else:
@@ -74,7 +82,7 @@ def _until(visit: Visit, node: Node) -> float | None:
     until = visit.run._memo.until
     if until is None and node.timer is not None:
         wait, what = evaluate(node.timer, visit.view()), "Sleep's duration" if node.kind == "sleep" else "The deadline"
-        until = wait.timestamp() if isinstance(wait, datetime) else time.time() + seconds(wait, what)
+        until = clock.timestamp(wait) if isinstance(wait, datetime) else time.time() + seconds(wait, what)
     return until
 
 
@@ -82,7 +90,3 @@ def _park(tree: Tree, run: Run, wait: Run.Wait, reason: str, until: float | None
     checkpoints.remember(tree, run, until=until)
     tree.log(run, "waiting", {"kind": wait.value, "until": until and datetime.fromtimestamp(until, UTC)})
     parking.park(tree, run, wait, reason, key=key, until=until)
-
-
-def _shown(moment: float) -> str:
-    return f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%d %H:%M:%S} UTC"

@@ -69,12 +69,16 @@ def compose(visit: Visit, review: Review, key: str, role: str, state: State | No
         description=_readable(render(review.description, view), 100_000),
         shown=shown,
         terms=terms,
-        # A function that finds nobody gives a question that nobody can answer, never one that anybody can.
-        audience="permission" if review.assign is None else "application" if assign is False else "assigned",
+        audience=audience(review, assign),
         assignees=assignees(assign),
         allow_starter=review.allow_starter,
         deadline=_wait(review.deadline),
     )
+
+
+def audience(review: Review, assign: Any) -> str:
+    """A function that finds nobody gives a question that nobody can answer, never one that anybody can."""
+    return "permission" if review.assign is None else "application" if assign is False else "assigned"
 
 
 def _readable(text: str, limit: int) -> str:

@@ -60,6 +60,11 @@ def into(node: str) -> Way:
     return Way(ENTER, node, () if node == END else (node,), (ENTER, node))
 
 
+def undecided(source: str) -> Way:
+    """Leaves the choice to the worker that next moves the run."""
+    return Way(LEAVE, source, (), (LEAVE, source))
+
+
 def out_of(plan: Plan, source: str, state: State) -> Way:
     """Chooses the way out of a node, which runs the graph's router."""
     following, way = plan.successors(source, state, load_rows), plan.exits[source]
@@ -74,7 +79,7 @@ def out_of_or_later(plan: Plan, source: str, state: State) -> Way:
         with transaction.atomic(using=alias()) if plan.exits[source].choose else nullcontext():
             return out_of(plan, source, state)
     except (Exception, Pause, SystemExit):
-        return Way(LEAVE, source, (), (LEAVE, source))
+        return undecided(source)
 
 
 def changed(visit: Visit, delta: Delta, transients: dict[str, Any] | None = None) -> State:

@@ -5,6 +5,7 @@ While it is above 0 the parent is `running`. At 0 the parent takes its children'
 """
 
 import time
+from datetime import UTC, datetime
 from typing import Any
 
 from django.db.models import F
@@ -30,10 +31,23 @@ def is_counted(run: Run) -> bool:
     return run.status in MOVING and run.held_by_id is None
 
 
+def starts_later(run: Run) -> float | None:
+    """The time that the run was given at its start, if that has not come."""
+    at = None if run.steps or run.parent_id else run._options.start_at
+    return at if at and at > time.time() else None
+
+
+def in_utc(unix: float) -> str:
+    return f"{datetime.fromtimestamp(unix, UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
 def wake(tree: Tree, run: Run, *, due: float | None = None, reason: str = "") -> None:
     """Queues a run, and makes its ancestors `running`, unless the limit of a map above it has no room."""
     if run.phase == UNDO:
         reason = ". ".join(filter(None, (f"Undoing {run.node}", reason)))
+    elif at := starts_later(run):
+        due, reason = at, f"Starts at {in_utc(at)}"
+        tree.set(run, version=run.version | NEEDS_FORMAT_2)
     starting: list[Run] = []
     below = run
     for parent in tree.ancestors(run):

@@ -1,6 +1,6 @@
 """Opens, reassigns and closes the rows that runs wait on."""
 
-from datetime import timedelta
+from datetime import datetime
 from typing import Any
 
 from django.contrib.auth import get_user_model
@@ -11,6 +11,7 @@ from agentflow.engine.state.reviews import Question
 from agentflow.engine.tree import notify
 from agentflow.engine.tree.transaction import Tree
 from agentflow.engine.waits import parking
+from agentflow.graph import clock
 from agentflow.graph.codec import dumps
 from agentflow.graph.terms import Terms
 from agentflow.models import PendingResponse, Run
@@ -22,7 +23,7 @@ def ask(
 ) -> PendingResponse:
     """Stores the question, and makes the run wait for it."""
     now = timezone.now()
-    due_at = None if question.deadline is None else now + timedelta(seconds=question.deadline)
+    due_at = replaces.due_at if replaces else later(now, question.deadline)
     tree.flush()
     pending = PendingResponse.objects.create(
         run_id=run.pk,
@@ -40,7 +41,8 @@ def ask(
         audience=replaces.audience if replaces and keep_assignees else question.audience,
         allow_starter=question.allow_starter,
         created_at=now,
-        due_at=replaces.due_at if replaces else due_at,
+        due_at=due_at,
+        due_fold=bool(due_at and due_at.fold),
     )
     if replaces and keep_assignees:
         kept = replaces.assignees.values("user_id", "group", "by_permission", "current")
@@ -50,6 +52,17 @@ def ask(
     tree.set(run, crashes=0)
     announce(tree, run, pending)
     return pending
+
+
+def later(start: datetime, seconds: float | None) -> datetime | None:
+    """Counts real seconds. Adding them to a naive time would go wrong across a change of the clocks."""
+    return None if seconds is None else clock.moment(start.timestamp() + seconds)
+
+
+def move_deadline(pending: PendingResponse, start: datetime, seconds: float | None) -> None:
+    """The caller saves `due_at` and `due_fold`."""
+    pending.due_at = later(start, seconds)
+    pending.due_fold = bool(pending.due_at and pending.due_at.fold)
 
 
 def announce(tree: Tree, run: Run, pending: PendingResponse, **details: Any) -> None:
@@ -76,7 +89,7 @@ def hand_over(tree: Tree, run: Run, pending: PendingResponse, to: dict[str, list
     pending.assignees.update(current=False)
     terms.handed_by, terms.handed_at = tree.username, timezone.now().isoformat()
     pending.audience, pending.terms = "assigned", terms.dumps()
-    pending.save(update_fields=["audience", "terms", "due_at"])
+    pending.save(update_fields=["audience", "terms", "due_at", "due_fold"])
     _assign(pending, to)
     announce(tree, run, pending, **{terms.handed: {"users": to["users"], "groups": to["groups"]}})
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import copy_context
 from dataclasses import replace
-from datetime import timedelta
 from typing import Any
 
 from django.db.models import F
@@ -18,6 +17,7 @@ from agentflow.engine.execution.context import current_step
 from agentflow.engine.execution.driver import drive
 from agentflow.engine.execution.lease import Lease
 from agentflow.engine.queue import broker, claims
+from agentflow.engine.waits import questions
 from agentflow.engine.worker import mail
 from agentflow.engine.worker.keeper import keeper
 from agentflow.errors import Conflict
@@ -80,7 +80,13 @@ def drain(earlier: float) -> None:
         Notice.objects.exclude(due=None).update(due=F("due") - earlier, give_up_at=F("give_up_at") - earlier)
         Run.objects.exclude(due=None).update(due=F("due") - earlier)
         Effect.objects.exclude(busy_until=None).update(busy_until=F("busy_until") - earlier)
-        PendingResponse.objects.filter(status="open").update(due_at=F("due_at") - timedelta(seconds=earlier))
+        for pending in PendingResponse.objects.filter(status="open"):
+            if pending.due_at:
+                questions.move_deadline(pending, pending.due_at, -earlier)
+                pending.save(update_fields=["due_at", "due_fold"])
+        for run in Run.objects.filter(options__contains='"start_at"'):
+            if at := run._options.start_at:
+                Run.objects.filter(pk=run.pk).update(options=replace(run._options, start_at=at - earlier).dumps())
         for run in Run.objects.filter(memo__contains='"until"'):
             if until := run._memo.until:
                 Run.objects.filter(pk=run.pk).update(memo=replace(run._memo, until=until - earlier).dumps())

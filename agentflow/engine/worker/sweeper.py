@@ -17,7 +17,7 @@ from agentflow.engine.db import sessions
 from agentflow.engine.db.connections import borrowed, pool
 from agentflow.engine.queue import broker, claims
 from agentflow.engine.waits import questions
-from agentflow.engine.worker import process
+from agentflow.engine.worker import process, scheduler
 from agentflow.engine.worker.postman import Postman
 from agentflow.models import Run
 
@@ -32,7 +32,8 @@ def start_sweeper(**_: Any) -> None:
     """Receives django-q2's `post_spawn`. Each duty has a thread, so that none can hold up another."""
     if process.join():
         pool.keeps, sweeper = True, Sweeper()
-        for duty in (sweeper.wake_if_due, sweeper.follow_deploys, _end_lapsed_sessions, Postman().make_round):
+        duties = [sweeper.wake_if_due, sweeper.follow_deploys, _end_lapsed_sessions, Postman().make_round]
+        for duty in (*duties, scheduler.make_round) if scheduler.scheduled() else duties:
             threading.Thread(target=_repeat, args=[duty], name="agentflow-sweeper", daemon=True).start()
 
 

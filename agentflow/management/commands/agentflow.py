@@ -51,8 +51,8 @@ class Command(BaseCommand):
             cause = text.printable(str(error).partition("\n")[0])
             raise CommandError(f"The database failed: {cause}. Is it running, and migrated?") from error
 
-    def _start(self, *, graph: str, input: dict[str, Any] | None, follow: bool, **_: Any) -> None:
-        run = runs.start(graph, input)
+    def _start(self, *, graph: str, input: dict[str, Any] | None, at: Any, follow: bool, **_: Any) -> None:
+        run = runs.start(graph, input, at=at)
         self._print([str(run.pk)])
         if follow:
             self._follow(run)
@@ -94,12 +94,17 @@ class Command(BaseCommand):
         self._print([f"Woke the workers for {_runs(upkeep.sweep())}."])
 
     def _check(self, **_: Any) -> None:
-        blocked = 0
+        blocked = failing = 0
         for run, reason in upkeep.misfits():
             blocked += 1
             self._print([f"{run.pk}  {run.graph}  {reason}"])
+        for run, reason, fails in upkeep.forecasts():
+            failing += fails
+            self._print([f"{run.pk}  {run.graph}  {'' if fails else 'Warning: '}{reason}"])
         if blocked:
             raise CommandError(f"This code would block {_runs(blocked)}. Add aliases or an upgrade, or let them end.")
+        if failing:
+            raise CommandError(f"This code would fail {_runs(failing)}. Add a default or an upgrade, or edit them.")
         self._print(["This code fits every live run."])
 
     def _prune(self, *, older_than: timedelta, keep_tags: int, dry_run: bool, **_: Any) -> None:

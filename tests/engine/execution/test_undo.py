@@ -13,6 +13,7 @@ from agentflow.models import Checkpoint
 from agentflow.models.effect import Effect, to_undo
 from agentflow.testing import drain
 from tests.bank.models import Ledger
+from tests.support.factories import UserFactory
 from tests.support.kit import after, ask, boom, build, chain, decide, deploy, each, events, fan, flow, fresh, node
 
 pytestmark = pytest.mark.django_db
@@ -257,3 +258,8 @@ def test_a_graph_without_any_of_this_never_reads_its_tables():
         runs.fork(run.head)
         runs.cancel(run)
     assert not [one for one in captured if re.search("agentflow_(effect|message|delivery)", one["sql"])]
+
+
+def test_the_last_event_names_who_cancelled_the_run():
+    run = runs.advance(runs.cancel(runs.invoke(flow(undoable("a"), ask())), by=UserFactory(username="ana")))
+    assert events(run, "cancelled")[0].data["by"] == "ana"
