@@ -302,3 +302,16 @@ def takes_state(state: str): ...
 def test_a_tool_that_cannot_work_is_refused_at_start_up(tools, why):
     with pytest.raises(InvalidGraph, match=why):
         register(Agent("assistant", tools=tools()))
+
+
+def test_a_tools_undo_gets_its_arguments_and_a_tool_may_give_up():
+    def close_account(name):
+        Account.objects.filter(name=name).delete()
+
+    def audit() -> str:
+        raise ValueError("No.")
+
+    tools = [Tool(open_account, undo=close_account), Tool(audit, on_error=lambda failure: Recover.give_up())]
+    run = invoke(Script(call("open_account", name="Acme"), call("audit")), tools=tools)
+    undone = [event.path for event in runs.stream(run) if event.kind == "undone"]
+    assert (run.status, undone, Account.objects.count()) == ("failed", ["open_account/open_account"], 0)

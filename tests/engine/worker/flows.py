@@ -128,6 +128,22 @@ emailing = line("emailing", email_then_ask)
 calling = line("calling", call_then_pay, cost=3, graph_options={"budget": Budget(10)})
 
 
+def unpay(ctx, probe):
+    write(ctx, f"undo {ctx.node}{' in doubt' if ctx.undoing.in_doubt else ''}")
+    probe.hold(f"undoing {ctx.node}")
+
+
+def call_outside(probe):
+    probe.hold("calling")
+
+
+undoable = Graph("workers_undoing", State)
+undoable.add("before", before, undo=unpay)
+undoable.add("call", call_outside, undo=unpay, atomic=False)
+undoable.edge(START, "before", "call", END)
+register(undoable)
+
+
 # Locks and timeouts
 
 

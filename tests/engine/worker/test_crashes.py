@@ -205,3 +205,21 @@ def test_a_takeover_ends_a_frozen_workers_session(start_cluster, cluster, probe,
     wait_for_status(runs.start(flows.quick), "completed")
     account.refresh_from_db()
     assert (account.balance, written(run)) == (1, [step])
+
+
+@pytest.mark.parametrize("ending", ["returns", "dies"])
+def test_an_undo_waits_for_the_call_in_flight_and_happens_once_whatever_dies(probe, ending):
+    run = runs.start(flows.undoable, {"probe": probe})
+    calling = probe.wait("calling")
+    runs.cancel(run)
+    time.sleep(2 * SETTINGS["agentflow"]["LEASE"])
+    assert probe.notes("undoing call") == []
+
+    probe.open("calling") if ending == "returns" else kill_worker(calling)
+    probe.open("undoing call")
+    kill_worker(probe.wait("undoing before"))
+    probe.wait("undoing before", 2)
+    probe.open()
+
+    wait_for_status(run, "cancelled")
+    assert written(run) == ["before", "undo before", "undo call in doubt"]
