@@ -7,13 +7,13 @@ import pytest
 from django.db import connection, transaction
 from django.utils import timezone
 
-from agentflow import reviews, runs
+from agentflow import END, START, Wait, reviews, runs
 from agentflow.engine.commands import pruning
 from agentflow.models import Checkpoint, PendingResponse, Run, Tag
 from agentflow.models.assignee import Assignee
 from agentflow.models.decision import Decision
 from tests.support.factories import StaffFactory, SuperuserFactory
-from tests.support.kit import ask, flow
+from tests.support.kit import ask, build, deploy, flow, node
 from tests.support.reading import rows_read
 
 MANY = int(os.environ.get("GROWTH", "6000"))
@@ -106,7 +106,7 @@ def test_lists_read_no_more_of_a_long_history(analyse, client):
         urls += [f"{API}pending/?status=answered&{only}" for only in ("graph=rare", "thread=t")]
         lists = [f"{API}{kind}/?{only}" for kind in ("runs", "tags") for only in ("graph=rare", "graph=x", "thread=t")]
         lists += [f"{API}runs/?status={status}" for status in ("completed", "waiting", "failed")]
-        lists += [f"{API}runs/?graph=common"]
+        lists += [f"{API}{kind}/?graph=common" for kind in ("runs", "tags")]
         read = {}
         for name, user in people.items():
             client.force_login(user)
@@ -202,3 +202,31 @@ def test_pruning_a_thread_is_linear(analyse):
         assert Tag.objects.filter(thread=str(size)).count() == 5
     print(f"prune, for each run: {read}")
     assert read[1] < 1.25 * read[0]
+
+
+def test_sending_reads_no_more_beside_many_waiting_runs(analyse):
+    graph = flow(node("news", Wait("text")))
+
+    def measure(thread):
+        runs.invoke(graph, thread=thread)
+        analyse()
+        return {"send": rows_read(lambda: runs.send(graph, thread, "news", "hello", idempotency_key="event"))}
+
+    small = measure("first")
+    copy(runs.invoke(graph, thread="t"), range(1, MANY))
+    assert_level(small, measure("second"))
+
+
+def test_each_undo_reads_no_more_in_a_long_run(analyse):
+    graph = build(node("add", lambda: {"total": 1}, undo=lambda: None), ask())
+    graph.edge(START, "add")
+    graph.route("add", lambda total, n: total < n, {True: "add", False: "review"})
+    graph.edge("review", END)
+    deploy(graph)
+
+    def measure(visits):
+        run = runs.cancel(runs.invoke(graph, {"n": visits}))
+        analyse()
+        return {"an undo": rows_read(lambda: runs.advance(run)) // visits}
+
+    assert_level(measure(20), measure(300))

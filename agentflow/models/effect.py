@@ -1,3 +1,6 @@
+from typing import Any
+from uuid import UUID
+
 from django.db import models
 from django.db.models import Exists, OuterRef, QuerySet
 
@@ -44,15 +47,14 @@ class Effect(models.Model):
         return "/".join(filter(None, (self.scope, self.node)))
 
 
-def held_elsewhere() -> Exists:
-    """Whether another fork builds on the outer effect."""
-    others = Effect.objects.filter(key=OuterRef("key"), status__in=("held", "kept"))
-    return Exists(others.exclude(root=OuterRef("root")))
+def holders_of(key: Any, but: UUID) -> QuerySet[Effect]:
+    """The rows by which other forks build on an effect."""
+    return Effect.objects.filter(key=key, status__in=("held", "kept")).exclude(root=but)
 
 
 def to_undo(root: Run) -> QuerySet[Effect]:
     """What would be undone, in order, if this top-level run gave up now. It makes no query for a run with nothing."""
     if not root._options.undoable or root.status == "completed":
         return Effect.objects.none()
-    held = Effect.objects.filter(~held_elsewhere(), root=root.pk, status="held")
+    held = Effect.objects.filter(~Exists(holders_of(OuterRef("key"), root.pk)), root=root.pk, status="held")
     return (held | Effect.objects.filter(pk=root._memo.undoing or 0)).order_by("-id")

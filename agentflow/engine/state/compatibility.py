@@ -93,7 +93,7 @@ def misfit(run: Run) -> str | None:
 def undo_of(root: Run, effect: Effect) -> tuple[Visit, Node]:
     """The effect's step, and its state as this code reads it."""
     plan = top_plan(root).subgraph(effect.scope)
-    node, frame = plan.node(effect.node), loading.load(effect.checkpoint_id)
+    node, frame = plan.node(effect.node), loading.load_going_back(effect.checkpoint_id)
     if node.undo is None:
         raise _Misfit(f"The step {effect.path!r} no longer has an undo. Restore it, or cancel with undo=False.")
     delta = upgrade_delta(plan, frame)

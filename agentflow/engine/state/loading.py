@@ -9,9 +9,10 @@ from uuid import UUID
 from agentflow.graph.codec import loads
 from agentflow.graph.state import Delta, State
 from agentflow.models import Checkpoint, Run, lineage
+from agentflow.models.lineage import Link
 
 ROW_WEIGHT = 300  # reading one more checkpoint costs about as much as reading this many more bytes
-_MAX_FRAMES, _MAX_BYTES = 1024, 64 * 1024 * 1024
+_MAX_FRAMES, _MAX_BYTES, _READ_BACK = 1024, 64 * 1024 * 1024, 64
 
 
 @dataclass(frozen=True)
@@ -77,5 +78,21 @@ def load(head: UUID | None, run: Run | None = None) -> Frame:
         # A child does not pay for its parent's history, or each of 10,000 siblings might store a snapshot of it.
         restarts = origin is not None and link.kind == "input"
         weight = state.size if restarts else weight + ROW_WEIGHT + len(link.snapshot or link.delta)
-    last = way[-1]
-    return Frame(head, state, weight, last.version, (last.restart_phase, last.restart_node), (*loads(last.following),))
+    return _frame(way[-1], state, weight)
+
+
+def _frame(link: Link, state: State, weight: int) -> Frame:
+    restart, following = (link.restart_phase, link.restart_node), (*loads(link.following),)
+    return Frame(UUID(link.id), state, weight, link.version, restart, following)
+
+
+def load_going_back(head: UUID) -> Frame:
+    """`load`, for one who will want the checkpoints before it next. One query serves many of them."""
+    if frame := cache.get(head):
+        return frame
+    way = lineage.line(head, lineage.AT_SNAPSHOT)[-_READ_BACK:]
+    frame = cache.put(load(UUID(way[0].id) if way else head))
+    for link in way[1:]:
+        weight = frame.weight + ROW_WEIGHT + len(link.delta)
+        frame = cache.put(_frame(link, frame.state.after(Delta.loads(link.delta)), weight))
+    return frame

@@ -12,7 +12,7 @@ from agentflow.engine.state.history import History
 from agentflow.engine.tree.transaction import Tree
 from agentflow.errors import Conflict
 from agentflow.models import Run
-from agentflow.models.effect import Effect, held_elsewhere
+from agentflow.models.effect import Effect, holders_of
 
 
 def record(tree: Tree, visiting: Run, node: str, checkpoint: Any, *, in_doubt: bool = False) -> Effect:
@@ -46,9 +46,13 @@ def settle(tree: Tree, pk: int) -> None:
 
 def take_next(root: Run) -> Effect | None:
     """The newest that is this run's to undo. Those that another fork builds on are left to that fork."""
-    held = Effect.objects.filter(root=root.pk, status="held").annotate(is_shared=held_elsewhere())
-    while (effect := held.order_by("-id").first()) and effect.is_shared:
+    held = Effect.objects.filter(root=root.pk, status="held").order_by("-id")
+    before = root._memo.undoing  # so that no search passes again over the index entries of those that are done
+    while effect := (held.filter(pk__lt=before) if before else held).first():
+        if not holders_of(effect.key, root.pk).exists():
+            break
         Effect.objects.filter(pk=effect.pk).update(status="left")
+        before = effect.pk
     if effect:
         Effect.objects.filter(key=effect.key).update(status="undoing")
     return effect
