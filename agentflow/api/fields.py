@@ -17,6 +17,13 @@ class Text(serializers.CharField):
         return super().to_internal_value(data)
 
 
+class Match(Text):
+    """Text, or a whole number. A fraction's text would not be the one that was sent: 1.50 is read as 1.5."""
+
+    def to_internal_value(self, data: Any) -> str:
+        return super().to_internal_value(str(data) if type(data) is int else data)
+
+
 class Flag(serializers.BooleanField):
     def to_internal_value(self, data: Any) -> bool:
         if not isinstance(data, bool):
@@ -39,6 +46,9 @@ class Choice(Text):
 
 class Json(serializers.Field[Any, Any, Any, Any]):
     """Any JSON value, passed on as it is."""
+
+    def to_internal_value(self, data: Any) -> Any:
+        return data
 
     def to_representation(self, value: Any) -> Any:
         return value

@@ -10,7 +10,7 @@ from django.http import QueryDict
 from rest_framework import serializers
 
 from agentflow.api.errors import MOST_FAULTS, invalid
-from agentflow.api.fields import Choice, Flag, Object, Text, When
+from agentflow.api.fields import Choice, Flag, Json, Match, Object, Text, When
 from agentflow.errors import InvalidState, _suggest
 from agentflow.graph.plan import Plan
 from agentflow.models import PendingResponse, Run
@@ -67,12 +67,25 @@ class Retry(Input):
     )
 
 
+class Stop(Input):
+    undo = Flag(default=True, help_text="False leaves in force whatever has not been undone yet.")
+
+
+class Message(Input):
+    graph = Text(max_length=100)
+    thread = Text(max_length=200)
+    name = Text(max_length=2000, help_text="The `Wait`'s name, or its path where two share a name.")
+    value = Json(**_OPTIONAL, help_text="Of the type of the `Wait`'s `into` key.")
+    match = Match(allow_blank=True, **_OPTIONAL, help_text="Required by a `Wait` that has a `match`.")
+
+
 class Fork(Input):
     changes = Object(**_OPTIONAL, help_text="Values that replace the state's, with no reducers.")
 
 
 class Edit(Fork):
     goto = Text(max_length=100, **_OPTIONAL, help_text="The next node, for a failed or blocked run.")
+    keep_key = Flag(default=False, help_text="Keep the idempotency key and `once` results of the attempted step.")
 
 
 class Answer(Input):

@@ -1,6 +1,6 @@
 from django.urls import path
 
-from agentflow.api.views import events, history, pending, runs, system
+from agentflow.api.views import events, history, messages, pending, runs, system
 
 # Ids are matched as text, so that a malformed one gets our JSON 404 and not the host's page.
 urlpatterns = [
@@ -19,6 +19,7 @@ urlpatterns = [
     path("runs/<str:id>/edit/", runs.Edit.as_view(), name="api-edit"),
     path("checkpoints/<str:id>/", history.Checkpoint.as_view(), name="api-checkpoint"),
     path("checkpoints/<str:id>/fork/", history.Fork.as_view(), name="api-fork"),
+    path("messages/", messages.Messages.as_view(), name="api-messages"),
     path("tags/", history.Tags.as_view(), name="api-tags"),
     path("pending/", pending.Questions.as_view(), name="api-questions"),
     path("pending/<str:id>/", pending.Question.as_view(), name="api-question"),

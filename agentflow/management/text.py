@@ -6,12 +6,15 @@ from typing import Any
 
 from django.utils import timezone
 
+from agentflow import access
 from agentflow.graph.codec import dumps
 from agentflow.models import Checkpoint, PendingResponse, Run
 from agentflow.models.event import Event
+from agentflow.models.message import Message
 
 WIDEST_VALUE = 200
 MOST_CHILDREN = 50
+MOST_UNREAD = 50
 
 
 def printable(text: str) -> str:
@@ -50,6 +53,8 @@ def run_details(run: Run) -> Iterator[str]:
     state = run.head._plain_state() if run.head else {}
     yield from _section("State", [(key, dumps(value)) for key, value in state.items()])
     yield from _section("Open questions", [_question(pending) for pending in run.pending])
+    unread = [_message(message) for message in access.unread(run, MOST_UNREAD)]
+    yield from _section(f"Unread messages ({len(unread)} of {run.unread})", unread)
     children = Run.objects.filter(parent=run).order_by("created_at", "position")
     rows = [(child.pk, child.status, _why(child)) for child in children[:MOST_CHILDREN]]
     yield from _section(f"Children ({len(rows)} of {children.count()})", rows)
@@ -57,7 +62,7 @@ def run_details(run: Run) -> Iterator[str]:
 
 
 def event_line(event: Event) -> str:
-    data = event.data["update"] if event.kind in ("started", "step", "skipped") else event.data
+    data = event.data["update"] if event.kind in ("started", "step", "skipped", "received", "undone") else event.data
     parts = [_time(event.created_at), event.kind.ljust(9), event.path, event.type, _brief(data)]
     return "  ".join(filter(None, parts))
 
@@ -74,6 +79,11 @@ def _section(title: str, rows: Sequence[Sequence[object]]) -> Iterator[str]:
 
 def _question(pending: PendingResponse) -> tuple[object, ...]:
     return pending.pk, pending.path, pending.title, f"due {_time(pending.due_at)}" if pending.due_at else ""
+
+
+def _message(message: Message) -> tuple[object, ...]:
+    match, sender = message.match and f"match {_shorten(message.match)}", message.username and f"by {message.username}"
+    return _time(message.created_at), message.path, match, sender, _shorten(message.value)
 
 
 def _checkpoint(checkpoint: Checkpoint) -> tuple[object, ...]:

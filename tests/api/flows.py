@@ -5,7 +5,7 @@ from datetime import date
 from decimal import Decimal
 from typing import Annotated, Any, TypedDict
 
-from agentflow import END, START, Budget, Context, Graph, Interrupt, Ref, Review, Transient, append, register
+from agentflow import END, START, Budget, Context, Graph, Interrupt, Ref, Review, Transient, Wait, append, register
 from tests.bank.models import Account, Ledger
 from tests.support.waiting import wait_until
 
@@ -121,3 +121,9 @@ def speak(ctx: Context) -> None:
 
 talk.edge(START, speak, END)
 register(talk)
+
+
+listening = Graph("api_listening", Payment)
+listening.add("news", Wait("extra"))
+listening.edge(START, "news", END)
+register(listening)

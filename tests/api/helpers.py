@@ -17,6 +17,7 @@ EVERY_PERMISSION = [
     "add_run",
     "change_run",
     "fork_run",
+    "add_message",
     "change_pendingresponse",
     "answer_pendingresponse",
 ]

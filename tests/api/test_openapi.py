@@ -52,6 +52,8 @@ def test_the_api_works_without_the_extra(database_url):
 def good_request(operation):
     """A path and a body with which the operation succeeds, on rows of its own."""
     verb = operation.path.split("/")[-2]
+    if verb == "messages":
+        return {}, {"graph": "api_listening", "thread": runs.invoke(flows.listening).thread, "name": "news"}
     if verb in ("retry", "release"):
         run = runs.invoke(flows.fragile)
     elif verb == "resume":
@@ -77,7 +79,7 @@ def test_schemathesis_finds_no_server_error_and_no_mismatch(transactional_db, da
     with Server("gunicorn", database_url, settings="tests.settings") as server:
         schema = schemathesis.openapi.from_url(f"{server.url}/schema/", timeout=60)
         operations = [found.ok() for found in schema.get_all_operations() if "/agentflow/" in found.ok().path]
-        assert len(operations) == 21
+        assert len(operations) == 22
         for operation in operations:
             path, body = good_request(operation)
             case = operation.Case(path_parameters=path, **({"body": body} if body else {}))

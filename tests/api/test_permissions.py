@@ -37,6 +37,7 @@ CASES = [
     Case("GET", "runs/", VIEW, outsider=200),
     Case("GET", "tags/", VIEW, outsider=200),
     Case("POST", "runs/", ["superuser", "add_run"], {"graph": "api_chat"}, success=201, outsider=201),
+    Case("POST", "messages/", ["superuser", "add_message"], {"graph": "api_listening", "thread": "t", "name": "news"}),
     Case("GET", "runs/{waiting}/", VIEW),
     Case("GET", "runs/{child}/", VIEW),
     Case("GET", "runs/{waiting}/checkpoints/", VIEW),
@@ -70,6 +71,7 @@ CASES = [
 def ids(scoped):
     waiting, paused = waiting_payment(), runs.invoke(flows.nested)
     runs.invoke(flows.private)
+    runs.invoke(flows.listening, thread="t")
     return {
         "waiting": waiting.pk,
         "checkpoint": waiting.head_id,

@@ -86,17 +86,17 @@ class Retry(View):
 
 
 class Cancel(View):
-    @Route("runs_cancel", _CHANGE, RunResult)
+    @Route("runs_cancel", _CHANGE, RunResult, body=inputs.Stop)
     def post(self, request: Request, id: str) -> Response:
-        """Ends the whole tree. No step that is running will commit."""
-        return result(request, runs.cancel(run_for(request, id), by=request.user))
+        """Ends the whole tree. No step that is running will commit. It stays unfinished while it is undone."""
+        return result(request, runs.cancel(run_for(request, id), by=request.user, undo=self.given["undo"]))
 
 
 class Release(View):
-    @Route("runs_release", _CHANGE, RunResult)
+    @Route("runs_release", _CHANGE, RunResult, body=inputs.Stop)
     def post(self, request: Request, id: str) -> Response:
-        """Tags a failed or unreleased run, and frees its thread."""
-        return result(request, runs.release(run_for(request, id), by=request.user))
+        """Tags a failed or unreleased run, and frees its thread. A failed one is undone first."""
+        return result(request, runs.release(run_for(request, id), by=request.user, undo=self.given["undo"]))
 
 
 class Edit(View):
@@ -105,4 +105,5 @@ class Edit(View):
         """Adds a checkpoint that replaces values. Open reviews are asked again."""
         run = run_for(request, id)
         changes = inputs.typed(find_plan(run.graph, run.scope), self.given.get("changes"))
-        return result(request, runs.edit(run, changes, goto=self.given.get("goto"), by=request.user))
+        goto, keep_key = self.given.get("goto"), self.given["keep_key"]
+        return result(request, runs.edit(run, changes, goto=goto, by=request.user, keep_key=keep_key))
