@@ -16,7 +16,7 @@ from agentflow.models import Run
 
 View = Callable[..., HttpResponse]
 M = TypeVar("M", bound=Model)
-_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 def needs(*codenames: str) -> Callable[[View], View]:
@@ -47,7 +47,7 @@ def url(request: HttpRequest, name: str, *arguments: Any) -> str:
 
 def thread_name(run: Run) -> str:
     """A thread that was given no key is named after its first run's id."""
-    return words.short_id(run.thread) if _UUID.fullmatch(run.thread) else run.thread
+    return words.short_id(run.thread) if ID.fullmatch(run.thread) else run.thread
 
 
 def name_of(run: Run) -> str:

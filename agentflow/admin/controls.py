@@ -22,7 +22,7 @@ from agentflow.errors import AgentflowError, Conflict
 from agentflow.models import Run
 from agentflow.models.base import alias
 from agentflow.models.event import Event
-from agentflow.models.run import ENDED
+from agentflow.models.run import ENDED, UNDO
 
 VERBS: dict[str, tuple[Callable[..., Run], Any]] = {
     "pause": (runs.pause, _("The run stops before its next step.")),
@@ -34,10 +34,16 @@ VERBS: dict[str, tuple[Callable[..., Run], Any]] = {
 }
 _GOING_ON = ("resume", "step", "retry")
 _MOVED = _("The run has moved since that page was drawn, so nothing was done. Check where it is now, then try again.")
+_UNDOING = _("The run is being undone. It ends when that is done.")
 
 
 class RetryForm(forms.Form):
     budget = forms.DecimalField(required=False, min_value=0, max_digits=20, decimal_places=10)
+
+
+def has_failed_branch(run: Run) -> bool:
+    """Whether it only counts as waiting because another of its branches is."""
+    return run.status == "waiting" and run.wait == Run.Wait.CHILDREN and bool(run.error)
 
 
 def offered(run: Run, *, is_paused: bool) -> set[str]:
@@ -46,11 +52,14 @@ def offered(run: Run, *, is_paused: bool) -> set[str]:
         return set()
     if run.status in ENDED:
         return {"release"}
+    retry = {"retry"} if run.status == "failed" or has_failed_branch(run) else set()
+    if run.phase == UNDO:
+        return {*retry, "stop"}
     if run.status == "failed":
-        return {"retry", "cancel", "release"}
+        return {*retry, "cancel", "release"}
     if is_paused:
-        return {"resume", "step", "cancel"}
-    return {"resume" if run.pausing else "pause", "cancel"}
+        return {*retry, "resume", "step", "cancel"}
+    return {*retry, "resume" if run.pausing else "pause", "cancel"}
 
 
 def position(run: Run) -> str:
@@ -90,14 +99,19 @@ def act(request: HttpRequest, pk: UUID, verb: str) -> HttpResponse:
         raise Http404
     call, done = VERBS[verb]
     retry = RetryForm(request.POST if verb == "retry" else {})
+    ending = {"undo": request.POST.get("undo") != "no"} if verb in ("cancel", "release") else {}
     if not retry.is_valid():
         messages.error(request, _("Budget: %s") % retry.errors["budget"][0])
+    elif run.phase == UNDO and ending.get("undo"):  # a second click, or a stale page
+        messages.warning(request, _("The run was already being undone, so nothing was changed."))
     else:
         try:
             with _only_from(run, request.POST.get("position")) if verb in _GOING_ON else nullcontext():
-                call(run, by=request.user, **(retry.cleaned_data if verb == "retry" else {}))
+                after = call(run, by=request.user, **(retry.cleaned_data if verb == "retry" else ending))
         except AgentflowError as error:
             messages.error(request, str(error))
         else:
-            messages.success(request, done)
+            if run.phase == UNDO and ending:
+                done = _("Undoing has stopped. What remained is left as it is.")
+            messages.success(request, _UNDOING if after.phase == UNDO else done)
     return redirect(url(request, "run_change", run.pk))

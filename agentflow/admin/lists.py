@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from django.contrib import admin, messages
@@ -16,16 +17,17 @@ from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext
 
 from agentflow import access, runs, upkeep
-from agentflow.admin import controls, overview, run_page, starting, travel
+from agentflow.admin import controls, overview, run_page, sending, starting, travel
 from agentflow.admin.alerts import alerts
-from agentflow.admin.common import find, thread_name, url
+from agentflow.admin.common import find, name_of, thread_name, url
 from agentflow.display import words
 from agentflow.errors import AgentflowError
 from agentflow.graph.registry import GRAPHS
-from agentflow.inbox import question, sites
+from agentflow.inbox import question, sites, undoing
 from agentflow.models import PendingResponse, Run, Tag
 from agentflow.models.audience import in_scope
 from agentflow.models.notice import Notice
+from agentflow.models.run import UNDO
 from agentflow.models.unanswerable import unanswerable
 
 MOST_AT_ONCE = 100
@@ -141,6 +143,7 @@ class RunAdmin(ReadOnlyAdmin):
             "compare": ("compare/", run_page.compare),
             "edit": ("<uuid:pk>/edit/", travel.edit),
             "fork": ("<uuid:pk>/fork/<uuid:at>/", travel.fork),
+            "send": ("<uuid:pk>/send/", sending.send),
             "act": ("<uuid:pk>/act/<slug:verb>/", controls.act),
         }
         guard = self.admin_site.admin_view
@@ -169,7 +172,12 @@ class RunAdmin(ReadOnlyAdmin):
 
     @admin.display(description=_("status"))
     def state(self, run: Run) -> str:
-        return _badge(run.status, Run.Status(run.status).label)
+        status = _badge(run.status, Run.Status(run.status).label)
+        if run.phase == UNDO:
+            return format_html("{} {}", status, _badge("undone", _("Undoing")))
+        if controls.has_failed_branch(run):
+            return format_html("{} {}", status, _badge("failed", _("A branch has failed")))
+        return status
 
     @admin.display(description=_("reason"))
     def why(self, run: Run) -> str:
@@ -181,22 +189,34 @@ class RunAdmin(ReadOnlyAdmin):
 
     @admin.action(description=_("Retry the selected runs"), permissions=["control"])
     def retry(self, request: HttpRequest, queryset: QuerySet[Run]) -> None:
-        if count := self._for_each(request, queryset, runs.retry):
+        if count := len(self._for_each(request, self._chosen(request, queryset), runs.retry)):
             messages.success(request, ngettext("Retrying %d run.", "Retrying %d runs.", count) % count)
 
     @admin.action(description=_("Cancel the selected runs"), permissions=["control"])
-    def cancel(self, request: HttpRequest, queryset: QuerySet[Run]) -> None:
-        if count := self._for_each(request, queryset, runs.cancel):
+    def cancel(self, request: HttpRequest, queryset: QuerySet[Run]) -> HttpResponse | None:
+        chosen, choice = self._chosen(request, queryset.defer(None)), request.POST.get("undo")
+        if not choice and (undoes := [(name_of(run), steps) for run in chosen if (steps := undoing.steps(run))]):
+            context = {"title": _("Cancel the selected runs"), "chosen": chosen, "undoes": undoes}
+            return sites.render(request, "admin/agentflow/cancel.html", context)
+        cancelled = self._for_each(request, chosen, partial(runs.cancel, undo=choice != "no"))
+        if busy := sum(run.phase == UNDO for run in cancelled):
+            messages.success(request, ngettext("%d run is being undone.", "%d runs are being undone.", busy) % busy)
+        if count := len(cancelled) - busy:
             messages.success(request, ngettext("Cancelled %d run.", "Cancelled %d runs.", count) % count)
+        return None
 
-    def _for_each(self, request: HttpRequest, queryset: QuerySet[Run], verb: Callable[..., Run]) -> int:
-        chosen, refusals = list(queryset[: MOST_AT_ONCE + 1]), []
+    def _chosen(self, request: HttpRequest, queryset: QuerySet[Run]) -> list[Run]:
+        chosen = list(queryset[: MOST_AT_ONCE + 1])
         if len(chosen) > MOST_AT_ONCE:
             messages.error(request, _("Select at most %d runs at a time. Nothing was changed.") % MOST_AT_ONCE)
-            return 0
+            return []
+        return chosen
+
+    def _for_each(self, request: HttpRequest, chosen: list[Run], verb: Callable[..., Run]) -> list[Run]:
+        changed, refusals = [], []
         for run in chosen:
             try:
-                verb(run, by=request.user)
+                changed.append(verb(run, by=request.user))
             except AgentflowError as error:
                 refusals.append(str(error))
         if count := len(refusals):
@@ -204,7 +224,7 @@ class RunAdmin(ReadOnlyAdmin):
                 "%(count)d run was left alone: %(why)s", "%(count)d runs were left alone. One: %(why)s", count
             )
             messages.warning(request, text % {"count": count, "why": refusals[0]})
-        return len(chosen) - count
+        return changed
 
 
 class ResponseAdmin(ReadOnlyAdmin):

@@ -11,18 +11,18 @@ from django.utils.translation import gettext as _
 from django.views.decorators.http import require_safe
 
 from agentflow import access
-from agentflow.admin import controls, timeline
+from agentflow.admin import controls, sending, timeline
 from agentflow.admin.alerts import alerts
 from agentflow.admin.common import find, name_of, needs, thread_name, url
 from agentflow.admin.story import Story
 from agentflow.display import conversation, diff, words
 from agentflow.graph.registry import find_plan
 from agentflow.graph.state import Delta
-from agentflow.inbox import sites
+from agentflow.inbox import sites, undoing
 from agentflow.inbox.showing import Shower, public
 from agentflow.models import Checkpoint, Run
 from agentflow.models.event import Event
-from agentflow.models.run import ENDED, JOIN, MOVING, RETURN, UNFINISHED
+from agentflow.models.run import ENDED, JOIN, MOVING, RETURN, UNDO, UNFINISHED
 
 _MOST_PLACES, _MOST_TAGS = 6, 20
 _PULSE_HEADER, _PULSE_SECONDS = "X-Agentflow-Pulse", 20
@@ -42,11 +42,14 @@ def show(request: HttpRequest, pk: Any) -> HttpResponse:
     at = request.GET.get("at") or run.head_id
     chosen = find(story.checkpoints.select_related("run").defer("snapshot"), at) if at else None
     shower = Shower(request, chosen.run if chosen else run)
-    activity = timeline.activity(run, Shower(request, run))
+    top_shower = Shower(request, run)
+    activity = timeline.activity(story, Shower(request, run))
     is_paused = run.pending.filter(kind="interrupt").exists()
     may_fork = access.may(request.user, "fork_run") and find_plan(run.graph) is not None
+    verbs = controls.offered(run, is_paused=is_paused) if access.may(request.user, "change_run") else set()
     context = {
         **_heading(run),
+        **sending.describe(request, run, top_shower),
         **alerts(request.user, run),
         **_inspect(request, shower, chosen),
         "pulse": pulse,
@@ -56,7 +59,11 @@ def show(request: HttpRequest, pk: Any) -> HttpResponse:
         "timeline": timeline.page(request, story, chosen),
         "activity": activity,
         "places": _places(request, run, activity),
-        "verbs": controls.offered(run, is_paused=is_paused) if access.may(request.user, "change_run") else (),
+        "verbs": verbs,
+        "undoes": undoing.steps(run) if verbs else [],
+        "can_undo": story.atlas is not None and story.atlas.has_undos,
+        "is_undoing": run.phase == UNDO,
+        "has_failed_branch": controls.has_failed_branch(run),
         "position": position,
         "is_paused": is_paused,
         "may_fork": may_fork,
@@ -69,7 +76,7 @@ def show(request: HttpRequest, pk: Any) -> HttpResponse:
         .filter(graph=run.graph, thread=run.thread)
         .select_related("run")
         .order_by("-version")[:_MOST_TAGS],
-        "is_cut": shower.is_cut,
+        "is_cut": shower.is_cut or top_shower.is_cut,
     }
     if _PULSE_HEADER in request.headers:  # a live update would swallow messages that are meant for another tab
         context["messages"] = ()
@@ -107,6 +114,7 @@ def _pulse(run: Run) -> str:
         run.spent,
         run.pausing,
         run.released,
+        run.unread,
         tree,
         int(time.time() // _PULSE_SECONDS),
     )
@@ -139,7 +147,7 @@ def _inspect(request: HttpRequest, shower: Shower, chosen: Checkpoint | None) ->
 
 
 def _is_editable(run: Run) -> bool:
-    return not (run.released or run.leased or run.head_id is None or run.phase in (JOIN, RETURN))
+    return not (run.released or run.leased or run.head_id is None or run.phase in (JOIN, RETURN, UNDO))
 
 
 def _places(request: HttpRequest, run: Run, activity: list[timeline.Happening]) -> dict[str, Any]:
@@ -147,6 +155,8 @@ def _places(request: HttpRequest, run: Run, activity: list[timeline.Happening]) 
     if run.status in ENDED:
         return {}
     ends = Run.objects.filter(root=run.pk, status__in=UNFINISHED)
+    if run.phase == UNDO:  # it undoes its branches' steps too
+        ends = ends.filter(pk=run.pk)
     # NOT IN is hashed. An anti-join would be quadratic, since the planner has no statistics on a new tree.
     ends = ends.exclude(pk__in=ends.exclude(parent=None).values("parent"))
     stopped_first = Case(When(status__in=("failed", "blocked"), then=0), When(status="queued", then=2), default=1)

@@ -16,7 +16,7 @@ from agentflow.graph.codec import loads
 from agentflow.graph.registry import find_plan
 from agentflow.models import Checkpoint, Run
 from agentflow.models.event import Event
-from agentflow.models.run import ENTER, LEAVE, RETURN
+from agentflow.models.run import ENTER, LEAVE, RETURN, UNDO
 from agentflow.models.structure import Structure
 
 MOST_FORKS = 200
@@ -96,6 +96,9 @@ class Story:
         plan = find_plan(self.run.graph)
         return Atlas(export.to_json(plan)) if plan else None
 
+    def is_missed_deadline(self, checkpoint: Checkpoint) -> bool:
+        return checkpoint.kind == "skip" and self.atlas is not None and self.atlas.is_wait(checkpoint.path)
+
     def drawing(self, chosen: Checkpoint | None = None, *, fit: bool = True) -> SafeString | None:
         if self.atlas is None:
             return None
@@ -106,7 +109,8 @@ class Story:
             .annotate(Count("pk"))
             .order_by()
         ]
-        stopped = Run.objects.filter(root=self.run.pk, phase__in=(ENTER, LEAVE, RETURN)).exclude(status="completed")
+        at_a_node = Run.objects.filter(root=self.run.pk, phase__in=(ENTER, LEAVE, RETURN, UNDO))
+        stopped = at_a_node.exclude(status="completed")
         places = stopped.values_list("scope", "node", "status").order_by().distinct()
         marks = self.atlas.marks(moves, places, completed=self.run.status == "completed")
         marks.chosen = self.atlas.path(chosen.path) if chosen and chosen.node else ""

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID
 
@@ -17,7 +17,7 @@ from django.views.decorators.http import require_http_methods
 
 from agentflow import access, runs
 from agentflow.admin import timeline
-from agentflow.admin.common import find, name_of, needs, url
+from agentflow.admin.common import ID, find, name_of, needs, url
 from agentflow.admin.story import Story
 from agentflow.display import words
 from agentflow.display.trace import Atlas
@@ -25,17 +25,27 @@ from agentflow.errors import AgentflowError, InvalidState
 from agentflow.graph import export
 from agentflow.graph.codec import dumps, loads
 from agentflow.graph.nodes import END
+from agentflow.graph.plan import Plan
 from agentflow.graph.registry import find_plan
-from agentflow.inbox import sites
+from agentflow.inbox import sites, undoing
 from agentflow.inbox.forms import StateForm, report
 from agentflow.inbox.showing import Shower, public
 from agentflow.models import Checkpoint, Run
 from agentflow.models.base import alias
-from agentflow.models.run import ENDED, ENTER, JOIN, RETURN, UNFINISHED
+from agentflow.models.run import ENDED, ENTER, JOIN, RETURN, UNDO, UNFINISHED
 
 
 class OptionsForm(forms.Form):
     goto = forms.ChoiceField(label=_("Go on from"), required=False)
+    afresh = forms.BooleanField(
+        label=_("Treat the next attempt as a new request"),
+        help_text=_(
+            "Left unticked, the step keeps its reference (its idempotency key) and its saved results. A service that "
+            "checks the reference will not pay or send twice, but may ignore or refuse changed values. "
+            "Tick this only if you know that the earlier attempts did nothing: all of it is then done again."
+        ),
+        required=False,
+    )
     cancel = forms.BooleanField(
         label=_("Cancel the original"),
         help_text=_("Otherwise both go on, and each may take the steps that lie ahead."),
@@ -55,6 +65,10 @@ class Preview:
     """The steps that have begun and not finished, and that lie ahead again."""
     cancels: bool = False
     fork_label: str = ""
+    undoes: list[undoing.Step] = field(default_factory=list)
+    """What cancelling the original undoes."""
+    kept: str = ""
+    """The attempted step, if it keeps its idempotency key."""
 
     @property
     def seal(self) -> str:
@@ -77,19 +91,31 @@ def edit(request: HttpRequest, pk: UUID) -> HttpResponse:
         options.fields["goto"].choices = steps  # type: ignore[attr-defined]
     else:
         del options.fields["goto"]
+    attempted = run._path(run.node) if plan and _is_attempted(run, plan) else ""
+    if not attempted:
+        del options.fields["afresh"]
     story = Story(request.user, run.root)
 
     def attempt(changes: dict[str, Any], chosen: dict[str, Any]) -> tuple[Run, Preview]:
         begun = _begun([run.root_id])  # first, since a goto forgets the attempts
-        edited = runs.edit(run, changes, goto=chosen.get("goto") or None, by=request.user)
+        goto, keep_key = chosen.get("goto") or None, not chosen.get("afresh")
+        edited = runs.edit(run, changes, goto=goto, by=request.user, keep_key=keep_key)
+        kept = attempted if edited.visit == run.visit else ""  # a goto or a route may have led elsewhere
+        begun = sorted({*begun, attempted} - {kept, ""})
         head = Checkpoint.objects.select_related("parent").get(pk=edited.head_id or base.pk)
         ahead = [] if edited.status in ENDED else [edited._path(name) for name in head.next or [END]]
         repeats, attempts = _ahead_again(run.graph, ahead, story.checkpoints, begun)
         before = head.parent._plain_state() if head.parent else {}
-        return edited, Preview(before, head._plain_state(), ahead, repeats, attempts)
+        return edited, Preview(before, head._plain_state(), ahead, repeats, attempts, kept=kept)
 
-    page = {"title": _("Edit state"), "is_edit": True, "root": run.root, "edited": run}
+    page = {"title": _("Edit state"), "is_edit": True, "root": run.root, "edited": run, "attempted": attempted}
     return _form_page(request, base, options, attempt, page)
+
+
+def _is_attempted(run: Run, plan: Plan) -> bool:
+    node = plan.nodes.get(run.node) if run.phase == ENTER and run.status not in ENDED else None
+    has_results = run.version != run._version or run._memo.once  # a step that stopped to ask has failed no attempt
+    return bool(node and node.kind == "step" and (run.attempt or has_results))
 
 
 @needs("view_run", "fork_run")
@@ -99,8 +125,8 @@ def fork(request: HttpRequest, pk: UUID, at: UUID) -> HttpResponse:
     story = Story(request.user, original)
     point = find(story.checkpoints.select_related("run"), at)
     options = OptionsForm(request.POST if request.method == "POST" else None)
-    del options.fields["goto"]
-    is_unfinished = original.status in UNFINISHED and not original.released
+    del options.fields["goto"], options.fields["afresh"]
+    is_unfinished = original.status in UNFINISHED and not original.released and original.phase != UNDO
     if not (is_unfinished and access.may(request.user, "change_run")):
         del options.fields["cancel"]
 
@@ -109,7 +135,9 @@ def fork(request: HttpRequest, pk: UUID, at: UUID) -> HttpResponse:
         # Other forks count too: a payment that one of them made is as real as the original's.
         family = [twig.run.pk for _depth, twig in story.family]
         begun = _begun(family)  # before cancelling, which takes a running step's lease away
-        if chosen.get("cancel"):
+        undoes = []
+        if cancels := bool(chosen.get("cancel")):
+            undoes = undoing.steps(original)  # only now, so that it leaves out what the fork builds on
             runs.cancel(original, by=request.user)
         ends = Run.objects.filter(root=forked.pk, status__in=UNFINISHED).exclude(phase__in=(JOIN, RETURN))
         ahead = {
@@ -122,8 +150,8 @@ def fork(request: HttpRequest, pk: UUID, at: UUID) -> HttpResponse:
         since = Checkpoint.objects.filter(root__in=family, pk__gt=point.pk)
         next_steps = sorted(ahead)
         repeats, attempts = _ahead_again(original.graph, next_steps, since, begun)
-        cancels = bool(chosen.get("cancel"))
-        return forked, Preview(point._plain_state(), after, next_steps, repeats, attempts, cancels, forked.fork_label)
+        before = point._plain_state()
+        return forked, Preview(before, after, next_steps, repeats, attempts, cancels, forked.fork_label, undoes)
 
     page = {"title": _("Branch from here"), "root": original, "is_unfinished": is_unfinished}
     return _form_page(request, point, options, attempt, page)
@@ -159,6 +187,7 @@ def _form_page(
         messages.error(request, _("The code no longer has this workflow, so its runs cannot be edited or forked."))
         return redirect(url(request, "run_change", root.pk))
     form, preview = StateForm(request, plan.codec, public(plan.codec.stored), base._plain_state()), None
+    instead = None
     if form.is_valid() and options.is_valid():
         try:
             with transaction.atomic(using=alias()):
@@ -169,10 +198,14 @@ def _form_page(
             report(form, error.key, str(error))
         except AgentflowError as error:
             form.add_error(None, str(error))
+            if not page.get("is_edit") and (named := ID.search(str(error))):
+                instead = Story(request.user, root).checkpoints.filter(pk=named[0]).exclude(pk=base.pk).first()
         else:
             if is_kept:
                 done = _("Fork %s has started.") % preview.fork_label if preview.fork_label else _("State edited.")
                 messages.success(request, done)
+                if preview.undoes:
+                    messages.success(request, _("The original is being undone."))
                 return redirect(url(request, "run_change", result.root_id))
     shower = Shower(request, base.run)
     context = {
@@ -183,6 +216,8 @@ def _form_page(
         "form": form,
         "left_out": ", ".join(map(words.label, form.left_out)),
         "options": options,
+        "can_undo": root._options.undoable,
+        "instead": instead,
         "preview": preview,
         "is_outdated": preview is not None and "confirm" in request.POST,
     }

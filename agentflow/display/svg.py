@@ -24,6 +24,8 @@ _CORNER, _JUNCTION, _COLUMN = 10, 10, 640
 _INK, _LINE, _PAPER = "#24292f", "#8c959f", "#ffffff"
 _PERSON = "M0 -1a2.8 2.8 0 1 0 0 -5.6a2.8 2.8 0 0 0 0 5.6M-5 6a5 4.5 0 0 1 10 0z"
 _CLOCK = "M-6 0a6 6 0 1 0 12 0a6 6 0 0 0 -12 0M0 -3.5V0l2.5 1.5"
+_ENVELOPE = "M-6 -4.5h12v9h-12zM-6 -4.5l6 5l6 -5"
+_BACK = "M-1.5 -4.5l-2.5 2.5l2.5 2.5M-4 -2h5a3 3 0 0 1 0 6h-3"
 _STACK = "M-6 -2h9v8h-9zM-3 -2v-3h9v8h-3"
 
 
@@ -36,6 +38,7 @@ class Marks:
     active: Mapping[str, str] = field(default_factory=dict)
     """The status of the run that is at each node."""
     chosen: str = ""
+    undone: Mapping[str, int] = field(default_factory=dict)
 
     def reached(self, path: str) -> bool:
         return path in self.visits or path in self.active
@@ -113,16 +116,17 @@ def _graph(structure: Mapping[str, Any], scope: str, marks: Marks | None, is_ope
 
 def _edges(structure: Mapping[str, Any], scope: str, marks: Marks | None) -> dict[Ends, _Edge]:
     """One for each pair of nodes."""
-    names = {node["id"] for node in structure["nodes"]}
+    types = {node["id"]: node["type"] for node in structure["nodes"]}
     edges: dict[Ends, _Edge] = {}
     for given in structure["edges"]:
         source, target = ends = given["source"], given["target"]
-        if names.issuperset(ends):
+        if source in types and target in types:
+            label = _("deadline") if (types[source], given["label"]) == ("wait", "deadline") else given["label"]
             is_taken = marks is not None and (scope + source, scope + target) in marks.taken
             if ends not in edges:
-                edges[ends] = _Edge(given["label"], given["data"]["kind"] in ("route", "decision"), is_taken)
+                edges[ends] = _Edge(label, given["data"]["kind"] in ("route", "decision"), is_taken)
             else:  # beside a way that has no label, any label would read as the only way
-                labels = edges[ends].label, given["label"]
+                labels = edges[ends].label, label
                 edges[ends].label = ", ".join(labels) if all(labels) else ""
     return edges
 
@@ -146,7 +150,7 @@ def _bundle_loops(names: list[str], edges: dict[Ends, _Edge]) -> list[str]:
 def _icon(node: Mapping[str, Any]) -> str:
     if node["type"] == "review" or node["data"].get("approval"):
         return _PERSON
-    return {"sleep": _CLOCK, "subgraph": _STACK}.get(node["type"], "")
+    return {"sleep": _CLOCK, "wait": _ENVELOPE, "subgraph": _STACK}.get(node["type"], "")
 
 
 def _name(node: Mapping[str, Any]) -> str:
@@ -164,12 +168,16 @@ def _size(node: Mapping[str, Any], inner: _Drawing | None) -> tuple[float, float
 
 def _node(node: Mapping[str, Any], path: str, box: Box, inner: _Drawing | None, marks: Marks | None) -> str:
     visits, status = (marks.visits.get(path, 0), marks.active.get(path, "")) if marks else (0, "")
-    is_terminal = node["type"] in ("start", "end")
+    is_terminal, undone = node["type"] in ("start", "end"), marks.undone.get(path, 0) if marks else 0
     classes = ["af-node", f"af-kind-{_text(node['type'])}"]
-    classes += ["af-open"] * bool(inner) + ["af-visited"] * bool(visits)
+    classes += ["af-open"] * bool(inner) + ["af-visited"] * bool(visits) + ["af-undone"] * bool(undone)
     classes += ["af-active", f"af-{status}"] * bool(status) + ["af-chosen"] * bool(marks and marks.chosen == path)
     title = [_name(node) if is_terminal else path]
     title += [ngettext("%d visit", "%d visits", visits) % visits] if visits and not is_terminal else []
+    if undone:
+        title.append(ngettext("%d undone", "%d undone", undone) % undone)
+    elif node["data"].get("undo"):
+        title.append(_("can be undone"))
     middle, icon = _HEADER / 2 if inner else box.height / 2, _icon(node)
     parts = [
         f"<title>{_text(', '.join(title))}</title>",
@@ -181,6 +189,9 @@ def _node(node: Mapping[str, Any], path: str, box: Box, inner: _Drawing | None, 
     if icon:
         left = (box.width - _width(_name(node), 13) - _ICON) / 2 + 6
         parts.append(_moved(f'<path class="af-icon" d="{icon}" fill="none" stroke="{_INK}"/>', left, middle))
+    if undone or node["data"].get("undo"):
+        mark = f'<circle r="8" fill="{_PAPER}" stroke="{_LINE}"/><path d="{_BACK}" fill="none" stroke="{_INK}"/>'
+        parts.append(_moved(mark, box.width - 2, box.height - 1, "af-undo"))
     if status in ("running", "queued"):
         parts.append(_moved('<circle r="9"/><path d="M0 -5a5 5 0 1 1 -5 5"/>', 1, 1, "af-busy"))
     if visits > 1 and not is_terminal:

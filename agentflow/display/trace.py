@@ -29,11 +29,14 @@ class Atlas:
         self._types: dict[str, str] = {}
         self._renamed: dict[str, str] = {}
         self._targets: dict[str, list[str]] = defaultdict(list)
+        self.has_waits = self.has_undos = False
         self._read(structure, "")
 
     def _read(self, structure: Mapping[str, Any], scope: str) -> None:
         for node in structure["nodes"]:
             self._types[scope + node["id"]] = node["type"]
+            self.has_waits |= node["type"] == "wait"
+            self.has_undos |= "undo" in node["data"]
             self._renamed |= {scope + alias: scope + node["id"] for alias in node["data"].get("aliases", ())}
         for edge in structure["edges"]:
             self._targets[scope + edge["source"]].append(scope + edge["target"])
@@ -48,11 +51,18 @@ class Atlas:
             path = self._renamed.get(path, path)
         return path
 
+    def is_wait(self, path: str) -> bool:
+        return self._types.get(self.path(path)) == "wait"
+
     def marks(self, moves: Iterable[Move], places: Iterable[tuple[str, str, str]], *, completed: bool) -> Marks:
         """`places` has the scope, node and status of each run that has stopped or is working at a node."""
         visits: Counter[str] = Counter({END: 1} if completed else {})
+        undone: Counter[str] = Counter()
         chosen = set()
         for move in moves:
+            if move.kind == "undo":
+                undone[self.path(move.path)] += move.times
+                continue
             scope = move.path.removesuffix(move.node).rstrip("/")
             here, source = self.path(scope, move.node), move.left or move.node
             if move.node and (move.kind != "review" or self._types.get(here) == "review"):
@@ -66,7 +76,7 @@ class Atlas:
         active = {}
         for scope, node, status in sorted(places, key=lambda place: _URGENCY.index(place[2])):
             active[self.path(scope, node)] = status
-        marks = Marks(dict(visits), set(), active)
+        marks = Marks(dict(visits), set(), active, undone=dict(undone))
         # A way that an edit or a fork chose again was never walked.
         marks.taken.update(ends for ends in chosen if marks.reached(ends[1]))
         return marks

@@ -13,6 +13,11 @@ def label(name: str) -> str:
     return str(capfirst(name.replace("_", " ").strip() or name))
 
 
+def place(path: str) -> str:
+    """A node, after the subgraphs that it is in."""
+    return " / ".join(label(name) for name in path.split("/") if name)
+
+
 def short_id(pk: object) -> str:
     """The end of an id, since those made at about the same time begin alike."""
     return str(pk)[-8:]

@@ -18,10 +18,12 @@ from agentflow.display import words
 from agentflow.display.values import moment
 from agentflow.errors import Conflict, InvalidAnswer, NotAllowed, _Misfit
 from agentflow.graph.registry import find_plan
-from agentflow.inbox import listing, question, sites
+from agentflow.graph.review import Review
+from agentflow.inbox import listing, question, sites, undoing
 from agentflow.inbox.fields import tidy
 from agentflow.inbox.forms import CommentForm, CustomAnswer, GeneratedAnswer, ReassignForm, report
-from agentflow.models import PendingResponse, audience
+from agentflow.models import PendingResponse, Run, audience
+from agentflow.models.run import UNDO
 
 Editor = GeneratedAnswer | CustomAnswer
 
@@ -35,7 +37,7 @@ def review(request: HttpRequest, pk: UUID) -> HttpResponse:
     comment = CommentForm(request.POST if is_post else None)
     if is_post:
         if recorded := _answer(request, pending, editor, comment):
-            return _onwards(request, recorded)
+            return _onwards(request, recorded, pending.root)
         pending = visible.select_related("run", "root").get(pk=pk)
     may_answer = access.waiting(request.user).filter(pk=pk).exists()
     form = editor.form if editor and may_answer else None
@@ -48,6 +50,8 @@ def review(request: HttpRequest, pk: UUID) -> HttpResponse:
         "is_refused": is_post,
         "typed": _typed(editor, comment) if is_post and not may_answer else [],
         "buttons": [(name, question.button_text(pending._terms, name)) for name in pending._terms.labels],
+        "undoes": undoing.steps(pending.root) if may_answer and _rejecting_ends_the_run(pending) else [],
+        "reject_text": question.button_text(pending._terms, "reject"),
         "next_url": reverse("agentflow:review", args=[following]) + listing.query(request) if following else "",
         "query": listing.query(request),
     }
@@ -58,12 +62,23 @@ def _editor(request: HttpRequest, pending: PendingResponse) -> Editor | None:
     plan, terms = find_plan(pending.run.graph, pending.run.scope), pending._terms
     if plan is None or not terms.edit:
         return None
-    if terms.role in ("node", "gate"):
-        with suppress(_Misfit):
-            asked = plan.node(pending.path.rpartition("/")[2]).review
-            if asked and asked.form:
-                return CustomAnswer(request, plan.codec, asked.form, pending._plain_values())
+    if (asked := _as_coded(pending)) and asked.form:
+        return CustomAnswer(request, plan.codec, asked.form, pending._plain_values())
     return GeneratedAnswer(request, plan.codec, terms.edit, pending._plain_values())
+
+
+def _as_coded(pending: PendingResponse) -> Review | None:
+    """The review as today's code has it, if it is a node or a gate."""
+    if pending._terms.role in ("node", "gate") and (plan := find_plan(pending.run.graph, pending.run.scope)):
+        with suppress(_Misfit):
+            asked: Review | None = plan.node(pending.path.rpartition("/")[2]).review
+            return asked
+    return None
+
+
+def _rejecting_ends_the_run(pending: PendingResponse) -> bool:
+    terms, asked = pending._terms, _as_coded(pending)
+    return "reject" in terms.labels and "reject" not in {*terms.routes, *((asked and asked.routes) or ())}
 
 
 def _answer(
@@ -86,9 +101,11 @@ def _answer(
     return None
 
 
-def _onwards(request: HttpRequest, recorded: PendingResponse) -> HttpResponse:
+def _onwards(request: HttpRequest, recorded: PendingResponse, root: Run) -> HttpResponse:
     if recorded.status == "open":
         text = _("Your approval is recorded. This still needs another person: %(title)s")
+    elif root._options.undoable and Run.objects.filter(pk=root.pk, phase=UNDO).exists():
+        text = _("%(outcome)s, and its earlier steps are being undone: %(title)s")
     else:
         text = _("%(outcome)s: %(title)s")
     facts = {"title": recorded.title, "outcome": question.outcome(recorded)["text"]}

@@ -60,6 +60,14 @@ class Shower:
             return Row(name, self._conversation(messages), is_wide=True)
         return Row(name, self.painter().paint(self._typed(name, plain)))
 
+    def sent(self, path: str, plain: Any) -> SafeString | None:
+        """The value of a message for the Wait at this path, unless it has none or is for a hidden key."""
+        if self._plan and path in self._plan.waits:
+            plan, node = self._plan.waits[path]
+            if into := node.action.into:
+                plain = plan.codec.typed({into: plain}, _rows_or_ghosts)[into] if public([into]) else None
+        return None if plain is None else self.painter().paint(plain)
+
     def changes(self, before: Mapping[str, Any], after: Mapping[str, Any]) -> list[Row]:
         return [self._change(name, before, after) for name in public(diff.changed_keys(before, after))]
 
