@@ -27,7 +27,7 @@ from agentflow.inbox import question, sites, undoing
 from agentflow.models import PendingResponse, Run, Tag
 from agentflow.models.audience import in_scope
 from agentflow.models.notice import Notice
-from agentflow.models.run import UNDO
+from agentflow.models.run import ENDED, UNDO
 from agentflow.models.unanswerable import unanswerable
 
 MOST_AT_ONCE = 100
@@ -195,8 +195,10 @@ class RunAdmin(ReadOnlyAdmin):
     @admin.action(description=_("Cancel the selected runs"), permissions=["control"])
     def cancel(self, request: HttpRequest, queryset: QuerySet[Run]) -> HttpResponse | None:
         chosen, choice = self._chosen(request, queryset.defer(None)), request.POST.get("undo")
-        if not choice and (undoes := [(name_of(run), steps) for run in chosen if (steps := undoing.steps(run))]):
-            context = {"title": _("Cancel the selected runs"), "chosen": chosen, "undoes": undoes}
+        live = [run for run in chosen if run.status not in ENDED and not run.released]
+        listed = ((name_of(run), undoing.steps(run, live[:place])) for place, run in enumerate(live))
+        if not choice and (undoes := [(name, steps) for name, steps in listed if steps]):
+            context = {"title": _("Cancel the selected runs"), "chosen": live, "undoes": undoes}
             return sites.render(request, "admin/agentflow/cancel.html", context)
         cancelled = self._for_each(request, chosen, partial(runs.cancel, undo=choice != "no"))
         if busy := sum(run.phase == UNDO for run in cancelled):

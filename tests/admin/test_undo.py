@@ -141,3 +141,10 @@ def test_a_reviewer_is_told_what_rejecting_undoes(client, operator, options, end
     assert ("latest first: Charge Reserve stock" in read(client, url).text()) == ends
     after = Page(client.post(url, {"decision": "reject", "comment": "No"}, follow=True))
     assert ("are being undone" in after.text("main")) == ends
+
+
+def test_a_bulk_cancel_lists_what_the_selected_forks_share(client, operator):
+    run = runs.invoke(Shop().graph, thread="paid")
+    chosen = [run.pk, runs.fork(run.head).pk]
+    page = Page(client.post(RUNS, {"action": "cancel", "_selected_action": chosen, "index": 0}))
+    assert page.text("af-undoes").startswith("Shop · paid Charge Reserve stock Cancel and undo")
