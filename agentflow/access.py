@@ -14,9 +14,9 @@ from agentflow.conf import setting
 from agentflow.models import Checkpoint, PendingResponse, Run, Tag, audience
 from agentflow.models.audience import in_scope
 from agentflow.models.base import alias
-from agentflow.models.message import Delivery, Message
+from agentflow.models.message import Delivery, Message, addressees
 from agentflow.models.planner import spelled_out
-from agentflow.models.run import BEGIN, UNDO, UNFINISHED
+from agentflow.models.run import UNFINISHED
 from agentflow.runs import send
 
 _FEW = 1000
@@ -101,23 +101,15 @@ def any_hidden(user: Any, among: QuerySet[Run]) -> bool:
 def send_in_scope(user: Any, graph: str, thread: str, name: str, value: Any, **options: Any) -> Run:
     """`runs.send`, for which a thread has no run if the message would reach one that is hidden from the user."""
 
-    def check(reached: list[Any]) -> None:
-        if not reached or any_hidden(user, Run.objects.filter(pk__in=reached)):
+    def check(reached: list[Run]) -> None:
+        if not reached or any_hidden(user, Run.objects.filter(pk__in=[one.pk for one in reached])):
             raise Run.DoesNotExist
 
-    check(_addressees(graph, thread))  # first, since the verb's refusals describe the run
+    check(addressees(graph, thread))  # first, since the verb's refusals describe the run
     with transaction.atomic(using=alias()):
         run = send(graph, thread, name, value, by=user, **options)
-        check([run.pk, *_addressees(graph, thread)])  # again, now that the verb holds the thread's lock
+        check([run, *addressees(graph, thread)])  # again, now that the verb holds the thread's lock
     return run
-
-
-def _addressees(graph: str, thread: str) -> list[Any]:
-    """The runs that would be given a message, or else the one that would refuse it."""
-    on_thread = Run.objects.filter(graph=graph, thread=thread, parent=None).values_list("pk", flat=True)
-    holders = on_thread.filter(released=False, status__in=spelled_out(UNFINISHED)).order_by("position", "id")
-    begun, next_in_line = holders.exclude(phase__in=(BEGIN, UNDO)), holders.filter(phase=BEGIN)[:1]
-    return list(begun or next_in_line or on_thread.order_by("-id")[:1])
 
 
 def unread(run: Run, most: int) -> list[Message]:

@@ -69,6 +69,8 @@ _TRANSIENT_AWS_CODES = {
 }
 # Exact classes, since aiohttp's error for a bad redirect is a kind of InvalidURL.
 _NEVER_SENT = {"InvalidURL", "InvalidUrlClientError", "MissingSchema", "NoCredentialsError", "ParamValidationError"}
+_MISREADINGS = (JSONDecodeError, LookupError, TypeError, AttributeError, ArithmeticError)
+"""Nobody refuses with these. They are what code raises when a reply is not as it expected."""
 
 
 def is_transient(error: BaseException) -> bool:
@@ -127,7 +129,7 @@ def _is_in_doubt(error: Any) -> bool:
     # Clients let others' errors through as they read a reply, and urllib leaves parsing it to the caller.
     modules = [kind.__module__ for kind in type(error).__mro__]
     modules += [frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__)]
-    return isinstance(error, JSONDecodeError) or any(f"{module}.".startswith(_CLIENTS) for module in modules)
+    return isinstance(error, _MISREADINGS) or any(f"{module}.".startswith(_CLIENTS) for module in modules)
 
 
 def _follows_a_write(error: Any) -> bool:

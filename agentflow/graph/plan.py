@@ -80,6 +80,10 @@ class Plan:
                 found |= {f"{node.name}/{path}": wait for path, wait in node.action.waits.items()}
         return found
 
+    @cached_property
+    def has_undo(self) -> bool:
+        return any(node.action.has_undo if node.kind == "subgraph" else node.undo for node in self.nodes.values())
+
     def spellings(self, path: str) -> list[str]:
         """A node's path as it is today, and then under each of its and its subgraphs' former names."""
         first, _, rest = path.partition("/")

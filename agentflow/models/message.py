@@ -2,6 +2,8 @@ from django.db import models
 from django.db.models import Q
 
 from agentflow.models.base import LINK, Primary
+from agentflow.models.planner import spelled_out
+from agentflow.models.run import BEGIN, UNDO, UNFINISHED, Run
 
 
 class Message(models.Model):
@@ -47,3 +49,14 @@ class Delivery(models.Model):
 
     def __str__(self) -> str:
         return str(self.message_id)
+
+
+def addressees(graph: str, thread: str) -> list[Run]:
+    """The runs on a thread that can take a message, or else the latest, which cannot.
+
+    One that is being undone will take none, so the run that is in line behind it is meant.
+    """
+    on_thread = Run.objects.filter(graph=graph, thread=thread, parent=None)
+    holders = on_thread.filter(released=False, status__in=spelled_out(UNFINISHED)).order_by("position", "id")
+    begun, next_in_line = holders.exclude(phase__in=(BEGIN, UNDO)), holders.filter(phase=BEGIN)[:1]
+    return list(begun or next_in_line or on_thread.order_by("-id")[:1])

@@ -77,7 +77,7 @@ class Options(_Notes):
     budget: dict[str, Any] = field(default_factory=dict)
     """A budget that was given to a verb: its "limit", and the question to "ask"."""
     undoable: bool = False
-    """On a top-level run: its tree has effects."""
+    """Its graph had an undo when it started, or its tree has an effect since."""
     pause_before: list[str] = field(default_factory=list)
     pause_after: list[str] = field(default_factory=list)
     start_at: float | None = None

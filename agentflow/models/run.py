@@ -31,10 +31,10 @@ RETURN = "return"  # merge the subgraph that it is
 UNDO = "undo"  # reverse a visit to it, anywhere in the tree
 
 NEEDS_FORMAT_2 = 1 << 30
-"""A bit of `Run.version`, for a visit that has `once` rows, is an undo, or must not start yet.
+"""A bit of `Run.version`, for a visit that has `once` rows or must not start yet, and for a run that can be undone.
 
-A worker of format 1 would repeat the calls, run the step forwards or start early. It takes the run for one of a
-later version instead, and leaves it blocked for a newer worker.
+A worker of format 1 would repeat the calls, start early or undo nothing. It takes the run for one of a later version
+instead, and leaves it blocked for a newer worker.
 """
 
 

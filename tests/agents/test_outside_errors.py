@@ -215,11 +215,20 @@ def test_the_model_hears_of_a_refusal(db, gateway, client):
     assert model.heard()[0].startswith("The call failed.")
 
 
-def test_the_model_hears_that_a_tools_own_error_undid_nothing(db, gateway):
+def test_a_tool_that_misreads_its_reply_is_in_doubt(db, gateway):
     model = Script(call("pay"), "Sorry")
-    invoke(model, tools=[Tool(lambda: by_httpx(gateway.url)["total"], name="pay", atomic=False)])
+    run = invoke(model, tools=[Tool(lambda: by_httpx(gateway.url)["total"], name="pay", atomic=False)])
+    assert (run.status, len(model.requests)) == ("failed", 1)
+
+
+def test_the_model_hears_that_a_tools_own_refusal_undid_nothing(db):
+    def pay():
+        raise ValueError("Too much.")
+
+    model = Script(call("pay"), "Sorry")
+    invoke(model, tools=[Tool(pay, atomic=False)])
     assert model.heard() == [
-        "The call failed. KeyError: 'total'\n\nWhatever the tool did before this error still stands."
+        "The call failed. ValueError: Too much.\n\nWhatever the tool did before this error still stands."
     ]
 
 

@@ -84,6 +84,7 @@ def options(
         keep=not plan.release,
         release_on_error=plan.release_on_error,
         budgeted=limit is not None,
+        undoable=plan.has_undo,
         budget={} if budget is None else budget_terms(Visit(_NO_RUN, plan, Frame(state=State().after(given))), budget),
         pause_before=_breakpoints(plan, "pause_before", pause_before),
         pause_after=_breakpoints(plan, "pause_after", pause_after),

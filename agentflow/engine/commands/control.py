@@ -12,7 +12,7 @@ from agentflow.engine.state import compatibility, drafts, edit_rules, visits
 from agentflow.engine.tree import checkpoints, status, threads
 from agentflow.engine.tree.transaction import Tree
 from agentflow.engine.waits import parking, questions, upgrade
-from agentflow.errors import BudgetExceeded, Conflict, InvalidState
+from agentflow.errors import BudgetExceeded, Conflict, InvalidState, _Misfit
 from agentflow.graph.codec import dumps
 from agentflow.graph.functions import on_callers_values
 from agentflow.graph.nodes import END
@@ -81,8 +81,11 @@ def _apply(tree: Tree, run: Run, update: Any) -> None:
     edit_rules.protect_approvals(
         run, run.head_id, [key for key in delta.keys if dumps(before.get(key)) != dumps(after[key])]
     )
-    way = way_from(visit, state)
-    if way.phase == run.phase == ENTER and way.node == run.node:
+    try:
+        way = way_from(visit, state)
+    except _Misfit:  # a deploy has removed the node that it came from, and so the route
+        way = None
+    if way is None or (way.phase == run.phase == ENTER and way.node == run.node):
         checkpoints.write_within_visit(tree, visit, "edit", delta)
     else:  # or a new amount could pass on a route that was chosen for the old one
         checkpoints.write(tree, visit, drafts.draft(visit, "edit", "", delta, state, way))

@@ -8,7 +8,6 @@ from django.utils import timezone
 
 from agentflow.conf import setting
 from agentflow.engine import db
-from agentflow.engine.tree import threads
 from agentflow.engine.tree.transaction import lock_thread, locked
 from agentflow.engine.waits import messages
 from agentflow.errors import Conflict, InvalidState
@@ -16,8 +15,8 @@ from agentflow.graph.codec import Key, dumps
 from agentflow.graph.plan import Plan
 from agentflow.models import Run
 from agentflow.models.base import load_rows
-from agentflow.models.message import Message
-from agentflow.models.run import BEGIN, UNDO
+from agentflow.models.message import Message, addressees
+from agentflow.models.run import ENDED, UNDO
 
 _ANY_JSON = Key("value", Any)
 _LONGEST_MATCH = 1000
@@ -30,8 +29,8 @@ def send(top: Plan, thread: str, name: Any, value: Any, *, match: Any, idempoten
     key = idempotency_key and hashlib.sha256(json.dumps([top.name, thread, idempotency_key]).encode()).hexdigest()
     with db.writing():
         lock_thread(top.name, thread)
-        if key and (first := Message.objects.filter(key=key).select_related("run").first()):
-            return first.run
+        if key and (first := Message.objects.filter(key=key).first()):
+            return Run.objects.filter(pk=first.run_id).first() or first.family  # a fork may have been pruned
         # Only now, since the first delivery may have led to the deletion of a row that the value refers to.
         stored = _checked_value(plan.codec.keys[node.action.into] if node.action.into else _ANY_JSON, value)
         family, recipients = _recipients(top.name, thread)
@@ -63,14 +62,12 @@ def _checked_value(key: Key, value: Any) -> str:
 
 def _recipients(graph: str, thread: str) -> tuple[Run, list[Run]]:
     """A started run, and those of it and its forks that can still take a message, oldest first."""
-    holders = threads.holders(graph, thread)
-    # One that is being undone will take none, so the run that replaces it is meant.
-    live = list(holders.exclude(phase__in=(BEGIN, UNDO))) or list(holders.filter(phase=BEGIN).reverse()[:1])
+    live = addressees(graph, thread)
     if not live:
-        if latest := threads.runs_on(graph, thread).order_by("-id").first():
-            outcome = "is being undone" if latest.phase == UNDO else f"has ended as {latest.status}"
-            raise Conflict(f"The run on thread {thread!r} of {graph!r} {outcome}, so it takes no message.")
         raise Run.DoesNotExist(f"Thread {thread!r} of {graph!r} has no run. Start one before sending to it.")
+    if live[0].phase == UNDO or live[0].released or live[0].status in ENDED:
+        outcome = "is being undone" if live[0].phase == UNDO else f"has ended as {live[0].status}"
+        raise Conflict(f"The run on thread {thread!r} of {graph!r} {outcome}, so it takes no message.")
     families = {run: messages.family_of(run) for run in sorted(live, key=lambda run: run.pk)}
     newest = max(families.values(), key=lambda run: run.pk)
     return newest, [run for run, family in families.items() if family == newest]

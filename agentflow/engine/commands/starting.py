@@ -65,7 +65,7 @@ def start(
             if plan.codec.keys[name].has_refs:
                 plan.codec.keys[name].decode(plain, load_rows)
         ahead = _make_room(run, if_busy, by) if thread else None
-        if ahead and if_busy == "join":
+        if ahead and if_busy == "join" and ahead.phase != UNDO:
             run = ahead
         else:
             _create(Tree(run, by), plan, transients, in_line=ahead is not None)

@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -27,7 +26,7 @@ from agentflow.engine.state.visits import Visit
 from agentflow.engine.tree import effects
 from agentflow.engine.tree.transaction import fenced
 from agentflow.engine.waits import budgets, questions
-from agentflow.errors import InvalidState, StepTimeout
+from agentflow.errors import InvalidGraph, InvalidState, StepTimeout
 from agentflow.graph import host
 from agentflow.graph.context import Pause, current_pauses
 from agentflow.graph.functions import arguments, evaluate, parameters
@@ -35,7 +34,6 @@ from agentflow.graph.nodes import Node
 from agentflow.graph.policies import amount
 from agentflow.models import Run
 
-logger = logging.getLogger("agentflow")
 _ASYNC_GRACE = 0.5  # an async step cancels itself at its timeout, which is gentler than ending its session
 
 
@@ -128,8 +126,10 @@ class Attempt:
         """From here on the step may have acted, whatever becomes of this attempt."""
         visit = self._visit
         for name in visits.missing_inputs(visit, self._node.undo):
-            message = "If %r is ever in doubt, its undo will fail: it needs %r, which the state before the step lacks."
-            logger.warning(message, self._ctx.path, name)
+            raise InvalidGraph(
+                f"The undo of {self._ctx.path!r} needs {name!r}, which the state lacks before the step, so a call that "
+                "is in doubt could not be undone. Give the parameter a default, and use ctx.undoing.idempotency_key."
+            )
         with fenced(visit.run) as (tree, _):
             self.effect = effects.record(tree, visit.run, self._node.name, visit.frame.id, in_doubt=True).pk
         self._start_clock()  # the wait for the lock is not the step's time

@@ -125,7 +125,7 @@ def _timeout(run: Run, plan: Plan | None) -> float:
 
 def _current(run: Run) -> Visit:
     visit = compatibility.visit_of(run)
-    if compatibility.is_current(visit):
+    if run.phase == UNDO or compatibility.is_current(visit):  # an undo reads only the state of its own visit
         return visit
     with fenced(run) as (tree, locked):
         return upgrade.adopt(tree, visit.on(locked))

@@ -47,7 +47,8 @@ class _Undo(Attempt):
 
     def _draft(self, update: Any) -> Draft:
         """What it returns is dropped: it has acted by now, so refusing a stray value would help nobody."""
-        made = drafts.draft(self._top, "undo", self._node.name, Delta(), self._top.frame.state, None, **self._figures())
+        top, figures = self._top, {**self._figures(), "version": self._top.frame.version}
+        made = drafts.draft(top, "undo", self._node.name, Delta(), top.frame.state, None, **figures)
         return replace(made, row={**made.row, "path": self._undone.path, "following": "[]"})
 
     def _commit(self, checkpoint: Draft) -> Visit:

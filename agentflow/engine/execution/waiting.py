@@ -75,7 +75,8 @@ def _taking(visit: Visit, node: Node, message: Message) -> Draft:
         writer.replay(into, plain)
     delta = writer.finish()
     state = visits.changed(visit, delta)
-    return drafts.draft(visit, "message", node.name, delta, state, visits.out_of(visit.plan, node.name, state))
+    way = visits.out_of_or_later(visit.plan, node.name, state)  # so an edit can mend a value that the route refuses
+    return drafts.draft(visit, "message", node.name, delta, state, way)
 
 
 def _until(visit: Visit, node: Node) -> float | None:

@@ -79,12 +79,13 @@ def misfit(run: Run) -> str | None:
     """Why this code cannot move the run, if it cannot."""
     try:
         plan = plan_for(run)
+        if run.phase == UNDO:
+            undo_of(run, Effect.objects.get(pk=run._memo.undoing or 0))
+            return None
         upgrade_delta(plan, loading.load(run.head_id if run.head_id else _memory_head(run), run))
         check_children(run)
         if run.phase == BEGIN:
             stored_input(plan, run)
-        if run.phase == UNDO:
-            undo_of(run, Effect.objects.get(pk=run._memo.undoing or 0))
     except _Misfit as error:
         return str(error)
     return None

@@ -14,7 +14,7 @@ from agentflow.graph.state import Delta, State
 from agentflow.models import Run
 from agentflow.models.base import new_id
 from agentflow.models.notes import Memo
-from agentflow.models.run import ENTER
+from agentflow.models.run import ENTER, NEEDS_FORMAT_2
 
 _SNAPSHOT_SLACK, _LARGE = 64 * 1024, 1024
 NEW_VISIT = {"attempt": 0, "crashes": 0, "memo": "{}"}
@@ -79,6 +79,8 @@ def draft(
     pauses = False
     if way:
         fields |= {**heading(visit.plan, way), **NEW_VISIT, "visit": run.visit + 1, "version": run._version}
+        if run._options.undoable:
+            fields["version"] |= NEEDS_FORMAT_2
         if node:
             fields |= {"steps": run.steps + 1, "error": "", "traceback": ""}
             if pauses := is_breakpoint(run, run._options.pause_after, node):

@@ -18,8 +18,9 @@ from agentflow.models.effect import Effect, holders_of
 def record(tree: Tree, visiting: Run, node: str, checkpoint: Any, *, in_doubt: bool = False) -> Effect:
     """Before an `atomic=False` attempt, and with any commit. `visiting` is the run as it was during the visit."""
     root, key = tree.root, visiting._visit_key
-    if root._options.undoable:
-        Effect.objects.filter(key=key, root=root.pk).delete()  # so that the new row's id puts it in order
+    if earlier := Effect.objects.filter(key=key, root=root.pk).first():
+        checkpoint = earlier.checkpoint_id if in_doubt else checkpoint  # a service honours a key's first request
+        Effect.objects.filter(pk=earlier.pk).delete()  # so that the new row's id puts it in order
     tree.set(root, options=replace(root._options, undoable=True).dumps())
     effect = Effect(root_id=root.pk, run_id=visiting.pk, key=key, scope=visiting.scope, node=node)
     effect.checkpoint_id, effect.in_doubt = checkpoint, in_doubt
@@ -62,18 +63,25 @@ def mark_undone(effect: Effect) -> None:
     Effect.objects.filter(key=effect.key).update(status="undone")
 
 
-def leave_all(root: Run) -> None:
-    Effect.objects.filter(root=root.pk, status="held").update(status="left")
+def leave_all(root: Run) -> bool:
+    """Whether it held anything. An undo that was attempted may have acted, so its effect stays `undoing`."""
+    current = root._memo.undoing
+    if current and not (root.attempt or root.leased):
+        Effect.objects.filter(key=Effect.objects.get(pk=current).key, status="undoing").update(status="left")
+    return bool(Effect.objects.filter(root=root.pk, status="held").update(status="left"))
 
 
 def inherit(fork: Tree, history: History) -> None:
     """A fork builds on every effect in its history, so none of them may have been undone."""
     found = Effect.objects.filter(root=history.root_id).order_by("id")
-    inherited = [one for one in found if history.holds(one.run_id, one.checkpoint_id, after=one.in_doubt)]
+    inherited = [
+        one for one in found if history.holds(one.run_id, one.checkpoint_id, attempted=one.node if one.in_doubt else "")
+    ]
     for effect in inherited:
         if effect.status in ("undoing", "undone"):
             raise Conflict(
-                f"The step {effect.path!r}, on which this checkpoint builds, has been undone. "
+                f"The step {effect.path!r}, on which this checkpoint builds, "
+                f"{'has' if effect.status == 'undone' else 'may have'} been undone. "
                 f"Fork from before it, at checkpoint {_before(effect)}."
             )
         status = "kept" if effect.status == "kept" else "held"

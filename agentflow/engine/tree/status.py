@@ -167,8 +167,8 @@ def end(tree: Tree, run: Run, status: str, reason: str, *, undo: bool = True) ->
 def start_undoing(tree: Tree, *, release: bool, undo: bool = True) -> bool:
     """For a top-level run that has its last status. If it has something to undo, it goes on until that is done."""
     root = tree.root
-    if root._options.undoable and not undo:
-        effects.leave_all(root)
+    if root._options.undoable and not undo and effects.leave_all(root):
+        tree.set(root, reason=f"{root.reason}. Nothing was undone")
     if not (root._options.undoable and (effect := effects.take_next(root))):
         return False
     ending = {name: getattr(root, name) for name in _KEPT_FOR_THE_END}
@@ -183,13 +183,19 @@ def go_on_undoing(tree: Tree) -> None:
     if effect := effects.take_next(tree.root):
         _turn_to(tree, effect, tree.root._memo.ending)
     else:
-        stop_undoing(tree)
+        _end_undoing(tree, tree.root._memo.ending)
 
 
 def stop_undoing(tree: Tree) -> None:
     """Ends the run as it was going to end, and leaves what remains."""
     root, ending = tree.root, tree.root._memo.ending
     effects.leave_all(root)
+    stopped = f"Undoing was stopped at {root.node}" + (f" by {tree.username}" if tree.by else "")
+    _end_undoing(tree, {**ending, "reason": f"{ending['reason']}. {stopped}"})
+
+
+def _end_undoing(tree: Tree, ending: dict[str, Any]) -> None:
+    root = tree.root
     restored = {name: ending[name] for name in _KEPT_FOR_THE_END}
     tree.set(root, **restored, version=root._version, visit=root.visit + 1)
     tree.set(root, **_UNCLAIMED, due=None, token=root.token + 1)

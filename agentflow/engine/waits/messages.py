@@ -41,8 +41,10 @@ def deliver(tree: Tree, message: Message, among: list[str]) -> None:
     tree.insert(Delivery, vars(Delivery(message_id=message.pk, root_id=root.pk, slot=message.slot)))
     tree.set(root, unread=root.unread + 1)
     listening = Run.objects.filter(root=root.pk, wait__in=spelled_out([Run.Wait.MESSAGE]), wait_key__in=among)
-    for run in tree.select(listening.filter(status="waiting").order_by("id")[:1]):
-        parking.unpark(tree, run)
+    while found := tree.select(listening.filter(status="waiting").order_by("id")[:1]):
+        parking.unpark(tree, found[0])
+        if not found[0].pausing:  # or else it will pause, and take nothing yet
+            break
 
 
 def oldest_unread(run: Run, among: list[str]) -> Delivery | None:

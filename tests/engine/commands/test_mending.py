@@ -74,3 +74,9 @@ def test_a_failed_branch_shows_beside_a_waiting_one_and_can_be_retried_now(neste
     run = runs.advance(runs.retry(run))
     assert (len(attempts), run.error, run.reason) == (2, "", "Waiting for a decision: OK?")
     assert decide(run).status == "completed"
+
+
+def test_a_resume_with_an_update_needs_no_node_that_is_behind_the_run():
+    run = runs.invoke(flow("a", "b"), pause_before=["b"])
+    flow("b")
+    assert runs.advance(runs.resume(run, {"n": 1})).status == "completed"

@@ -14,7 +14,23 @@ from agentflow.models.effect import Effect, to_undo
 from agentflow.testing import drain
 from tests.bank.models import Ledger
 from tests.support.factories import UserFactory
-from tests.support.kit import after, ask, boom, build, chain, decide, deploy, each, events, fan, flow, fresh, node
+from tests.support.kit import (
+    after,
+    ask,
+    boom,
+    build,
+    chain,
+    decide,
+    deploy,
+    each,
+    events,
+    fan,
+    flow,
+    fresh,
+    node,
+    sets,
+    state_of,
+)
 
 pytestmark = pytest.mark.django_db
 
@@ -239,6 +255,10 @@ def test_an_undo_that_needs_what_the_state_lacks_is_refused_as_early_as_it_is_kn
         flow(undoable("a", undo=lambda txt: None))
     run = runs.invoke(flow(undoable("a", lambda: Ledger.objects.create() and None, lambda text: None)))
     assert "needs 'text'" in run.error and not Ledger.objects.exists()
+    run = runs.invoke(
+        flow(undoable("a", lambda: Ledger.objects.create() and {"text": "x"}, lambda text: None, atomic=False))
+    )
+    assert "lacks before the step" in run.error and not Ledger.objects.exists()
 
 
 def test_undoing_is_linear():
@@ -263,3 +283,44 @@ def test_a_graph_without_any_of_this_never_reads_its_tables():
 def test_the_last_event_names_who_cancelled_the_run():
     run = runs.advance(runs.cancel(runs.invoke(flow(undoable("a"), ask())), by=UserFactory(username="ana")))
     assert events(run, "cancelled")[0].data["by"] == "ana"
+
+
+@pytest.mark.parametrize(("goto", "expected"), [(None, ["call?"]), ("review", [])])
+def test_a_fork_builds_on_a_call_in_doubt_only_if_it_will_not_make_it_again(goto, expected):
+    run = runs.invoke(flow(undoable("call", lambda text=None: {"text": text + "!"}, atomic=False), ask()))
+    run = runs.edit(run, {"text": "x"}, keep_key=True, goto=goto)
+    decide(runs.advance(runs.fork(run.head)))
+    runs.cancel(run)
+    assert undone() == expected
+
+
+def test_a_call_in_doubt_is_undone_on_the_state_in_which_its_key_was_first_used():
+    seen = []
+    run = runs.invoke(flow(undoable("call", boom, lambda n: seen.append(n), atomic=False)), {"n": 840})
+    runs.advance(runs.cancel(runs.advance(runs.retry(runs.edit(run, {"n": 500}, keep_key=True)))))
+    assert seen == [840]
+
+
+def test_a_start_does_not_join_a_run_that_is_being_undone():
+    old = runs.cancel(runs.invoke(flow(undoable("a"), ask()), thread="t"))
+    new = runs.start("flow", thread="t", if_busy="join")
+    assert (undone(), new != old, fresh(new).status) == (["a"], True, "waiting")
+
+
+def test_a_run_whose_later_state_no_longer_fits_can_still_be_undone():
+    run = runs.invoke(flow(undoable("a"), sets("b", old=1), ask(), state=state_of(old=int)))
+    flow(undoable("a"), "b", ask(), state=state_of())
+    runs.cancel(run)
+    assert (undone(), fresh(run).status) == (["a"], "cancelled")
+
+
+def test_a_visit_whose_undo_never_began_can_be_built_on():
+    run = runs.cancel(runs.cancel(runs.invoke(flow(undoable("a"), ask()))), undo=False)
+    assert "Undoing was stopped at a" in run.reason
+    runs.cancel(runs.fork(run.head))
+    assert undone() == ["a"]
+
+
+def test_format_1_takes_every_run_that_can_be_undone_for_a_later_version():
+    run = runs.invoke(fan([ask()], [undoable("a")]))
+    assert all(one.version > 1 for one in run.tree.all())

@@ -159,16 +159,14 @@ def test_a_message_is_stored_with_the_callers_transaction():
     assert (fresh(run).status, Message.objects.count()) == ("waiting", 0)
 
 
-def test_a_router_that_raises_leaves_the_message_unread():
-    broken = [True]
+def test_an_edit_mends_a_message_that_the_route_refuses():
     graph = build(wait())
     graph.edge(START, "news")
-    graph.route("news", lambda: 1 / (not broken) and END, [END])
+    graph.route("news", lambda text: int(text) and END, [END])
     begin(deploy(graph))
     run = send()
-    assert (run.status, run.unread) == ("failed", 1)
-    broken.clear()
-    assert runs.advance(runs.retry(run)).state["text"] == "hello"
+    assert (run.status, run.state["text"]) == ("failed", "hello")
+    assert runs.advance(runs.retry(runs.edit(run, {"text": "1"}))).status == "completed"
 
 
 @pytest.mark.parametrize(
@@ -211,3 +209,27 @@ def test_prune_takes_the_messages():
     send()
     assert sum(upkeep.prune(timedelta(0))) == 1
     assert not Message.objects.exists() and not Delivery.objects.exists()
+
+
+def test_a_paused_branch_keeps_no_message_from_its_sibling():
+    run = begin(each(wait(into="log")), {"items": [1, 2]})
+    first, second = run.children.order_by("id")
+    runs.pause(first)
+    send(["a"])
+    assert [fresh(child).status for child in (first, second)] == ["waiting", "completed"]
+
+
+def test_a_fork_from_an_upgrade_during_a_split_gets_its_branches_messages_again():
+    run = begin(fan([wait()], ["b"]))
+    fan([wait()], ["b"], version=2, upgrade=lambda old, stored: stored)
+    [upgrade] = [one for one in send().history() if one.kind == "edit"]
+    assert fresh(run).status == runs.advance(runs.fork(upgrade)).status == "completed"
+
+
+def test_a_key_is_remembered_when_the_fork_that_got_it_has_been_pruned():
+    run = runs.cancel(begin(flow(wait(), ask())))
+    fork = runs.fork(run.head)
+    send(idempotency_key="event")
+    runs.cancel(fork), runs.fork(run.head)
+    assert sum(upkeep.prune(timedelta(0))) == 1
+    assert (send(idempotency_key="event"), Message.objects.count()) == (run, 1)
