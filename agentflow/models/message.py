@@ -52,11 +52,10 @@ class Delivery(models.Model):
 
 
 def addressees(graph: str, thread: str) -> list[Run]:
-    """The runs on a thread that can take a message, or else the latest, which cannot.
+    """The runs on a thread that can take a message, or else the one that must refuse it.
 
-    One that is being undone will take none, so the run that is in line behind it is meant.
+    One that is being undone still holds the thread. What was meant for it must not reach the run behind it.
     """
     on_thread = Run.objects.filter(graph=graph, thread=thread, parent=None)
     holders = on_thread.filter(released=False, status__in=spelled_out(UNFINISHED)).order_by("position", "id")
-    begun, next_in_line = holders.exclude(phase__in=(BEGIN, UNDO)), holders.filter(phase=BEGIN)[:1]
-    return list(begun or next_in_line or on_thread.order_by("-id")[:1])
+    return list(holders.exclude(phase__in=(BEGIN, UNDO)) or holders[:1] or on_thread.order_by("-id")[:1])

@@ -94,6 +94,8 @@ def options(
 
 def _start_time(at: Any) -> float:
     now = time.time()
+    if isinstance(at, int | float) and 10**9 <= at < 10**10:
+        raise InvalidState("at counts seconds from now, and this looks like a Unix time. Give a datetime.", "at")
     try:
         return now + seconds(max(clock.timestamp(at) - now, 0) if isinstance(at, datetime) else at, "at")
     except (InvalidGraph, ArithmeticError, ValueError):

@@ -168,7 +168,7 @@ def start_undoing(tree: Tree, *, release: bool, undo: bool = True) -> bool:
     """For a top-level run that has its last status. If it has something to undo, it goes on until that is done."""
     root = tree.root
     if root._options.undoable and not undo and effects.leave_all(root):
-        tree.set(root, reason=f"{root.reason}. Nothing was undone")
+        tree.set(root, reason=f"Not undone. {root.reason}")
     if not (root._options.undoable and (effect := effects.take_next(root))):
         return False
     ending = {name: getattr(root, name) for name in _KEPT_FOR_THE_END}
@@ -190,8 +190,8 @@ def stop_undoing(tree: Tree) -> None:
     """Ends the run as it was going to end, and leaves what remains."""
     root, ending = tree.root, tree.root._memo.ending
     effects.leave_all(root)
-    stopped = f"Undoing was stopped at {root.node}" + (f" by {tree.username}" if tree.by else "")
-    _end_undoing(tree, {**ending, "reason": f"{ending['reason']}. {stopped}"})
+    stopped = f"Not fully undone: stopped at {root.node}" + (f" by {tree.username}" if tree.by else "")
+    _end_undoing(tree, {**ending, "reason": f"{stopped}. {ending['reason']}"})
 
 
 def _end_undoing(tree: Tree, ending: dict[str, Any]) -> None:

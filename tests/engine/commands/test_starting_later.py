@@ -141,3 +141,8 @@ def test_the_api_and_the_command_refuse_a_bad_one(at):
     with pytest.raises(CommandError, match="--at"):
         command(at)
     assert not Run.objects.exists()
+
+
+def test_a_unix_time_is_not_taken_for_decades_from_now(db):
+    with pytest.raises(InvalidState, match="Unix time"):
+        runs.start(flow("a"), at=1_900_000_000)

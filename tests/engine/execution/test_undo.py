@@ -206,11 +206,13 @@ def test_an_undo_may_be_async_and_may_not_pause():
     assert undone() == ["async"] and "cannot ask or pause" in fresh(run).error
 
 
-def test_a_replacement_waits_for_the_undo_and_gets_the_messages():
+def test_a_replacement_waits_for_the_undo_and_never_gets_the_old_runs_message():
     old = runs.invoke(flow(undoable("a"), node("news", Wait())), thread="t")
     new = runs.start("flow", thread="t", if_busy="replace")
-    assert (new.head, runs.send("flow", "t", "news")) == (None, new)
-    assert (undone(), fresh(old).status, fresh(new).status) == (["a"], "cancelled", "completed")
+    with pytest.raises(Conflict, match="being undone"):
+        runs.send("flow", "t", "news")
+    assert new.head is None
+    assert (undone(), fresh(old).status, fresh(new).status) == (["a"], "cancelled", "waiting")
 
 
 def test_the_last_fork_to_give_up_undoes_what_they_share():
@@ -316,7 +318,7 @@ def test_a_run_whose_later_state_no_longer_fits_can_still_be_undone():
 
 def test_a_visit_whose_undo_never_began_can_be_built_on():
     run = runs.cancel(runs.cancel(runs.invoke(flow(undoable("a"), ask()))), undo=False)
-    assert "Undoing was stopped at a" in run.reason
+    assert run.reason.startswith("Not fully undone: stopped at a.")
     runs.cancel(runs.fork(run.head))
     assert undone() == ["a"]
 
