@@ -31,7 +31,9 @@ def interrupt_once(*_):
     raise KeyboardInterrupt
 
 
-def pytest_configure():
+def pytest_configure(config):
+    if config.getoption("short"):
+        os.environ["TEST_SHORT"] = "1"
     # As for Ctrl-C, the fixtures then stop their servers and clusters, which a signal to pytest does not reach.
     signal.signal(signal.SIGTERM, interrupt_once)
     if chosen_setup() not in (installed := matrix.installed_setups()):

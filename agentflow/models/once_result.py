@@ -6,6 +6,7 @@ from agentflow.models.base import LINK, Primary
 class OnceResult(models.Model):
     """What `ctx.once` returned in one visit of a run."""
 
+    root = models.ForeignKey("agentflow.Run", related_name="+", **LINK)
     run = models.ForeignKey("agentflow.Run", related_name="+", db_index=False, **LINK)
     visit = models.IntegerField()
     key = models.CharField(max_length=64)  # a hash of the name, which may be any text

@@ -17,9 +17,10 @@ from tests.api.helpers import waiting_payment
 from tests.api.servers import Server
 from tests.support.cluster import django_env
 from tests.support.factories import PASSWORD, SuperuserFactory
+from tests.support.matrix import rounds
 from tests.support.processes import ROOT
 
-EXAMPLES = int(environ.get("API_FUZZ_EXAMPLES", 12))
+EXAMPLES = int(environ.get("API_FUZZ_EXAMPLES", rounds(12)))
 """For each operation."""
 CHECKS = [
     not_a_server_error,

@@ -6,10 +6,10 @@ import time
 from pathlib import Path
 from unittest import mock
 
-from django_q.brokers.orm import ORM
 from django_q.brokers.redis_broker import Redis
 
 from agentflow.engine.execution import commit
+from agentflow.engine.queue.broker import _ConsiderateOrm
 from agentflow.engine.tree import transaction
 
 
@@ -53,7 +53,7 @@ def unreliable(enqueue):
 
 
 def install():
-    for broker in (ORM, Redis):
+    for broker in (_ConsiderateOrm, Redis):
         broker.enqueue = unreliable(broker.enqueue)
     if os.environ.get("CHAOS_WITHOUT_FENCE"):
         # The fence has two forms: a condition in the commit's SQL, and the same comparison made under a lock.

@@ -18,8 +18,9 @@ from agentflow.models import Checkpoint, PendingResponse, Run
 from agentflow.models.run import ENDED, UNFINISHED
 from agentflow.testing import drain
 from tests.engine.random_graphs import build, evaluate, random_blocks
+from tests.support.matrix import rounds
 
-SEEDS = range(int(os.environ.get("GRAPH_SEEDS", 25)))
+SEEDS = range(int(os.environ.get("GRAPH_SEEDS", rounds(25))))
 
 
 class FickleLease(Lease):
@@ -127,7 +128,7 @@ def test_every_run_and_fork_ends_in_the_state_of_a_plain_evaluation(db, seed):
         assert [event.seq for event in runs.stream(run)] == list(range(1, run.seq + 1))
 
 
-@pytest.mark.parametrize("seed", SEEDS[:8])
+@pytest.mark.parametrize("seed", SEEDS[: rounds(8)])
 def test_a_fork_with_changes_leaves_every_earlier_checkpoint_as_it_was(db, seed):
     rng, blocks, given, _ = example(seed)
     run = runs.start(register(build("random", blocks, lambda: None)), given)

@@ -1,5 +1,6 @@
 """Which tests run on which database. A path stands for every test at or below it, and the longest match wins."""
 
+import os
 import zlib
 
 from tests.support.databases import given_server_url
@@ -11,42 +12,40 @@ BOTH = ("sqlite", "postgres")
 POOLED = ("tests/engine/worker/", "tests/project/test_demo.py", "tests/test_harness.py")
 """All that runs behind PgBouncer."""
 
+DEALT = ("either",)
+"""Each test goes to one of the two vendors, by a hash of its name."""
+
 SHORT = {
-    "tests/": BOTH,
+    "tests/": DEALT,
     "tests/admin/": ("sqlite",),
-    "tests/admin/test_lists.py": BOTH,
+    "tests/admin/test_lists.py": DEALT,
     "tests/agents/": ("sqlite",),
-    "tests/agents/test_retriever_figures.py": BOTH,
-    "tests/agents/test_retriever_guards.py": BOTH,
-    "tests/api/": ("sqlite",),
-    "tests/api/test_bad_input.py": BOTH,
+    "tests/agents/test_retriever_figures.py": DEALT,
+    "tests/agents/test_retriever_guards.py": DEALT,
     "tests/api/test_servers.py": ("postgres",),
-    "tests/api/test_starting.py": BOTH,
     "tests/browser/": ("sqlite",),
     "tests/chaos/": ("postgres",),
     "tests/display/": ("sqlite",),
+    "tests/engine/queue/": BOTH,
     "tests/engine/tree/races/": ("postgres",),  # SQLite lets in one writer at a time
-    "tests/engine/worker/": ("sqlite", "pgbouncer"),
+    "tests/engine/worker/": ("pgbouncer",),
+    "tests/engine/worker/test_crashes.py": ("sqlite", "pgbouncer"),
+    "tests/engine/worker/test_steps.py": ("sqlite", "pgbouncer"),
     "tests/graph/": ("sqlite",),
-    "tests/inbox/": ("sqlite",),
-    "tests/inbox/test_listing.py": BOTH,
-    "tests/project/": ("sqlite",),
-    "tests/project/test_demo.py": ("sqlite", "pgbouncer"),
+    "tests/project/test_demo.py": ("pgbouncer",),
     "tests/project/test_troubled_orders.py": ("postgres",),
+    "tests/released/": BOTH,
     "tests/released/test_interface.py": ("sqlite",),
     "tests/test_docs.py": ("sqlite",),
-    "tests/test_harness.py": (*BOTH, "pgbouncer"),
+    "tests/test_harness.py": ("pgbouncer",),
 }
-"""Where the short matrix runs a test. Whatever builds SQL of its own, or takes locks, belongs on both vendors."""
+"""Where the short matrix runs a test. Whatever builds SQL of its own, or takes locks, must meet both vendors."""
 
 FULL_ONLY = (
     "tests/chaos/test_chaos.py::test_the_chaos_command_fails_without_the_fence",
     "tests/release/test_install.py::test_a_refund_is_approved_in_the_inbox_and_paid_by_a_worker[git_url]",
 )
 """Each takes about a minute, and repeats a test that the short matrix keeps with one thing changed."""
-
-DEALT = ("tests/engine/test_random_graphs.py", "tests/engine/test_random_undo.py")
-"""Many seeds of one test, of which the short matrix gives each vendor about half."""
 
 SLOW = (
     "tests/release/",
@@ -62,6 +61,11 @@ SLOW = (
     "tests/released/",
 )
 """These start first, in this order, so that no core is left alone with one at the end."""
+
+
+def rounds(full):
+    """How often to repeat a seeded or racing test: a third as often in the short matrix."""
+    return -(-full // 3) if os.environ.get("TEST_SHORT") else full
 
 
 def installed_setups():
@@ -84,7 +88,7 @@ def short_setups(test, marks, installed):
         return set()
     possible = full_setups(test, marks) & installed
     wanted = set(SHORT[max((path for path in SHORT if test.startswith(path)), key=len, default="tests/")])
-    if test.startswith(DEALT):
+    if wanted == {*DEALT}:
         wanted = {BOTH[zlib.crc32(test.encode()) % 2]}
     if "pgbouncer" in wanted - possible:
         wanted.add("postgres")

@@ -30,7 +30,7 @@ _TABLES: list[tuple[Any, str]] = [
     (Delivery, "root"),
     (Message, "family"),
     (Notice, "root"),
-    (OnceResult, "run__root"),
+    (OnceResult, "root"),
     (Editor, "root"),
     (StartKey, "run"),
     (Event, "root"),

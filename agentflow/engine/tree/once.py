@@ -14,7 +14,7 @@ from agentflow.models.run import NEEDS_FORMAT_2
 def store(tree: Tree, run: Run, name: str, entry: dict[str, Any]) -> None:
     """The first result under a name stands: an attempt that timed out may bring its own later."""
     key = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()
-    row = {"run_id": run.pk, "visit": run.visit, "key": key, "content": dumps([name, entry])}
+    row = {"root_id": run.root_id, "run_id": run.pk, "visit": run.visit, "key": key, "content": dumps([name, entry])}
     [(sql, params)] = db.table(OnceResult).inserts([row])
     db.execute_all([(f"{sql} ON CONFLICT DO NOTHING", params)])
     tree.set(run, version=run.version | NEEDS_FORMAT_2)

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from django.db import connection, transaction
 from django.db.models import F
-from django_q.brokers.orm import ORM
 
 from agentflow import AlreadyAnswered, reviews, runs
+from agentflow.engine.queue.broker import _ConsiderateOrm
 from agentflow.models import Run
 from tests.bank.models import Account
 from tests.engine.worker import flows
@@ -234,7 +234,7 @@ def test_a_run_started_in_a_transaction_that_rolls_back_leaves_nothing(probe):
 
 @pytest.mark.parametrize("fault", ["lost", "refused", "doubled"])
 def test_a_faulty_message_changes_nothing(probe, monkeypatch, fault):
-    enqueue, sent = ORM.enqueue, []
+    enqueue, sent = _ConsiderateOrm.enqueue, []
 
     def faulty(broker, task):
         sent.append(task)
@@ -243,7 +243,7 @@ def test_a_faulty_message_changes_nothing(probe, monkeypatch, fault):
         for _ in range(10 if fault == "doubled" else 0):
             enqueue(broker, task)
 
-    monkeypatch.setattr(ORM, "enqueue", faulty)
+    monkeypatch.setattr(_ConsiderateOrm, "enqueue", faulty)
     time.sleep(0.5)  # the last test's shift would otherwise find the run, and its message would cover this one
     run = finished(runs.start(flows.quick))
 

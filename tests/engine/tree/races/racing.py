@@ -9,8 +9,9 @@ from django.core.exceptions import ObjectDoesNotExist
 from django.db import connection
 
 from agentflow import AgentflowError
+from tests.support.matrix import rounds
 
-ROUNDS = range(20)
+ROUNDS = range(rounds(20))
 
 
 def race(*calls, jitter=0.003):
