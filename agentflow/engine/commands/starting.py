@@ -3,6 +3,7 @@
 import hashlib
 import json
 import time
+from contextlib import nullcontext
 from decimal import Decimal
 from typing import Any
 
@@ -53,7 +54,9 @@ def start(
         node=START,
     )
     run.options, run.memo = options.dumps(), Memo(input=writes, version=plan.version).dumps()
-    with db.writing():
+    # With no thread, key or router, its rows are one statement on PostgreSQL, and a transaction would triple the trips.
+    is_lone = thread is None and idempotency_key is None and plan.exits[START].choose is None
+    with nullcontext() if is_lone and db.is_postgres() and not db.connection().in_atomic_block else db.writing():
         key = None
         if idempotency_key is not None:
             key = StartKey(

@@ -28,7 +28,7 @@ _FENCE = "id = %s AND token = %s AND head_id = %s"
 def commit(visit: Visit, checkpoint: Draft, journal: Journal | None = None, *, can_undo: bool = False) -> Visit:
     """Joins the step's transaction if there is one. The run stays claimed for its next step, unless it completes."""
     run = visit.run
-    is_plain = not (can_undo or (journal and journal.unwritten) or gathering.growth(visit, checkpoint))
+    is_plain = not (can_undo or (journal and journal.unwritten) or (run.join and gathering.growth(visit, checkpoint)))
     if checkpoint.is_event and is_plain:
         current = db.connection()
         if current.vendor == "postgresql" and not (checkpoint.completes and (run.parent_id is None or run.width)):

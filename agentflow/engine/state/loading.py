@@ -64,7 +64,8 @@ def load(head: UUID | None, run: Run | None = None) -> Frame:
     if frame := cache.get(head):
         return frame
     origin = run.origin_id if run else None
-    way = lineage.line(head, lineage.AT_SNAPSHOT, before=origin)
+    is_first = run is not None and run.visit == 1 and not (run.parent_id or run.ancestor_id)
+    way = (lineage.first(head) if is_first else []) or lineage.line(head, lineage.AT_SNAPSHOT, before=origin)
     if not way:
         raise Checkpoint.DoesNotExist(f"Checkpoint {head} no longer exists.")
     if way[0].snapshot is None and way[0].parent_id is not None:

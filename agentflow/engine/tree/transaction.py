@@ -6,7 +6,7 @@ Lock order: business rows, then the thread, then the top-level run, then anythin
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 from uuid import UUID
@@ -155,7 +155,7 @@ def owns(claimed: Run, now: Run) -> bool:
 def fenced(claimed: Run) -> Iterator[tuple[Tree, Run]]:
     """Like `locked`, for the worker that claimed the run, as long as it still owns it."""
     with ExitStack() as stack:
-        with in_line(claimed.root_id):
+        with in_line(claimed.root_id) if claimed.parent_id else nullcontext():
             tree, run = patiently(lambda: stack.enter_context(locked(claimed)))
         if not owns(claimed, run):
             raise Fenced
