@@ -18,7 +18,6 @@ SELECT (SELECT version FROM agentflow_tag WHERE graph = %s AND thread = %s ORDER
        (SELECT CASE WHEN status = 'queued' THEN id END FROM agentflow_run
         WHERE graph = %s AND thread = %s AND parent_id IS NULL AND NOT released AND status IN {UNFINISHED} AND id <> %s
         ORDER BY position LIMIT 1)"""
-_SHARED = "SELECT 1 FROM agentflow_run WHERE thread = %s AND parent_id IS NULL AND id <> %s"
 
 
 def runs_on(graph: str, thread: str) -> QuerySet[Run]:
@@ -39,10 +38,8 @@ def leave(tree: Tree, *, release: bool) -> None:
     run = tree.root
     if run.status == "failed" and not release:
         return
-    pk, version, first = db.table(Run).param("id", run.pk), None, None
-    # A thread that was given no name seldom has another run, and asking that is planned in a fraction of the time.
-    if run.thread != str(run.pk) or db.query(_SHARED, [run.thread, pk]):
-        [(version, first)] = db.query(_STANDING, [run.graph, run.thread, run.graph, run.thread, pk])
+    params = [run.graph, run.thread, run.graph, run.thread, db.table(Run).param("id", run.pk)]
+    [(version, first)] = db.query(_STANDING, params)
     if release or run.head_id is None:
         tree.set(run, released=True)
     if release and run.head_id:
