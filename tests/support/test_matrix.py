@@ -17,7 +17,7 @@ WORKER = "tests/engine/worker/test_steps.py::test"
 @pytest.mark.parametrize(
     ("test", "marks", "installed", "expected"),
     [
-        ("tests/new_folder/test_new.py::test", [], EVERYTHING, {"sqlite", "postgres"}),
+        ("tests/engine/queue/test_new.py::test", [], EVERYTHING, {"sqlite", "postgres"}),
         ("tests/admin/test_travel.py::test", [], EVERYTHING, {"sqlite"}),
         ("tests/admin/test_travel.py::test", ["postgres"], EVERYTHING, {"postgres"}),
         ("tests/chaos/test_chaos.py::test", [], {"sqlite"}, {"sqlite"}),
@@ -31,8 +31,16 @@ def test_the_short_matrix_finds_every_test_a_database(test, marks, installed, ex
     assert matrix.short_setups(test, marks, installed) == expected
 
 
+def test_the_tests_of_a_new_folder_are_dealt_between_the_vendors():
+    tests = [f"tests/new_folder/test_new.py::test_{number}" for number in range(20)]
+    dealt = {frozenset(matrix.short_setups(test, [], EVERYTHING)) for test in tests}
+    assert dealt == {frozenset({"sqlite"}), frozenset({"postgres"})}
+    assert all(matrix.short_setups(test, [], {"sqlite"}) == {"sqlite"} for test in tests)
+
+
 def test_every_path_in_the_matrix_exists():
-    paths = [*matrix.POOLED, *matrix.SHORT, *matrix.DEALT, *matrix.SLOW]
+    paths = [*matrix.POOLED, *matrix.SHORT, *matrix.SLOW]
+    paths += [test.partition("::")[0] for test in matrix.FULL_ONLY]
     assert [path for path in paths if not (ROOT / path).exists()] == []
 
 
