@@ -1,9 +1,17 @@
+import time
+
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
 from agentflow.models.base import LINK, Primary, new_id
 
-TRIED_FOR = 86400
+_TRIED_FOR = 86400
+
+
+def a_day_of_tries() -> dict[str, float]:
+    """The fields that make a notice due now, and keep it in play for a day."""
+    now = time.time()
+    return {"due": now, "give_up_at": now + _TRIED_FOR}
 
 
 class Notice(models.Model):

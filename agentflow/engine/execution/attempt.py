@@ -60,6 +60,7 @@ class Attempt:
         """Its row, while it may act outside any transaction."""
         self.journal = Journal(visit.run, live=lease.shared, holder=self, flushed=lease.report)
         self._ctx = StepContext(visit, node, self.journal, estimate)
+        self._grace = _ASYNC_GRACE if node.is_async else 0
         self._start_clock()
         if node.is_async and "ctx" in parameters(node.action):
             self._ctx._load_user()  # an event loop may not query
@@ -140,9 +141,8 @@ class Attempt:
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
-        grace = _ASYNC_GRACE if self._node.is_async else 0
         try:
-            with self._lease.watch.timing(f"the step {self._ctx.path!r}", is_step=True, grace=grace):
+            with self._lease.watch.timing(f"the step {self._ctx.path!r}", is_step=True, grace=self._grace):
                 yield
         finally:
             self._stop()
@@ -169,7 +169,7 @@ class Attempt:
             update = call()
         if self._ctx._pauses:
             raise self._ctx._pauses[0]
-        if time.monotonic() > self._deadline + (_ASYNC_GRACE if self._node.is_async else 0):
+        if time.monotonic() > self._deadline + self._grace:
             raise self._timed_out()
         return update
 

@@ -1,6 +1,5 @@
 """Tells the world of a change: signals after its commit, and mail that is stored with it. Neither can harm a run."""
 
-import time
 from typing import Any
 
 from django.dispatch import Signal
@@ -12,7 +11,7 @@ from agentflow.engine.db import sessions
 from agentflow.engine.tree.transaction import Tree
 from agentflow.graph import host
 from agentflow.models import PendingResponse, Run
-from agentflow.models.notice import TRIED_FOR, Notice
+from agentflow.models.notice import Notice, a_day_of_tries
 
 
 def finished(tree: Tree) -> None:
@@ -22,10 +21,8 @@ def finished(tree: Tree) -> None:
 def requested(tree: Tree, pending: PendingResponse) -> None:
     _announce(tree, signals.response_requested, PendingResponse, pending=pending)
     if setting("BASE_URL") and pending.audience != "application":
-        now = time.time()
         notice = Notice(root_id=pending.root_id, pending_id=pending.pk, handed_at=pending._terms.handed_at)
-        notice.created_at, notice.due, notice.give_up_at = timezone.now(), now, now + TRIED_FOR
-        tree.insert(Notice, vars(notice))
+        tree.insert(Notice, {**vars(notice), "created_at": timezone.now(), **a_day_of_tries()})
 
 
 def answered(tree: Tree, pending: PendingResponse) -> None:

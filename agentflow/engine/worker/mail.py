@@ -19,7 +19,7 @@ from agentflow.conf import setting
 from agentflow.engine import db
 from agentflow.engine.execution.failure import describe
 from agentflow.models import PendingResponse, Run, audience
-from agentflow.models.notice import TRIED_FOR, Notice
+from agentflow.models.notice import Notice, a_day_of_tries
 
 logger = logging.getLogger("agentflow")
 TIMEOUT = 30  # for each exchange with the server, unless the host has set one
@@ -65,7 +65,7 @@ def send(notice: Notice, connected: Callable[[], AbstractContextManager[None]] =
 
 def try_again(notices: QuerySet[Notice]) -> int:
     """Gives those that were given up another day."""
-    return notices.filter(due=None).update(due=time.time(), give_up_at=time.time() + TRIED_FOR)
+    return notices.filter(due=None).update(**a_day_of_tries())
 
 
 def _prepare(notice: Notice) -> mail.EmailMessage | None:
@@ -77,7 +77,7 @@ def _prepare(notice: Notice) -> mail.EmailMessage | None:
     field = get_user_model().get_email_field_name()
     addresses = {getattr(user, field, "") for user in audience.answerers(pending) if _may_see(user, pending)}
     shared = {name: getattr(notice, name) for name in ("root_id", "pending_id", "handed_at", "created_at")}
-    times = {"due": time.time(), "give_up_at": time.time() + TRIED_FOR}
+    times = a_day_of_tries()
     with db.writing():
         if Notice.objects.filter(pk=notice.pk).delete()[0]:
             Notice.objects.bulk_create(
