@@ -19,6 +19,7 @@ from agentflow.graph.annotations import Ref, Transient, append
 from agentflow.graph.budget import Budget
 from agentflow.graph.builder import Graph
 from agentflow.graph.context import Context, Interrupt
+from agentflow.graph.limit import Limit
 from agentflow.graph.nodes import END, START
 from agentflow.graph.policies import Recover, Retry, Sleep
 from agentflow.graph.registry import get_graph, register
@@ -42,6 +43,7 @@ __all__ = [
     "InvalidAnswer",
     "InvalidGraph",
     "InvalidState",
+    "Limit",
     "MissingInput",
     "NotAllowed",
     "Recover",

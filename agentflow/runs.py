@@ -61,8 +61,13 @@ def start(
     pause_before: Sequence[Target] = (),
     pause_after: Sequence[Target] = (),
     at: datetime | Duration | None = None,
+    priority: int = 0,
+    lane: Any = "",
 ) -> Run:
-    """Queues a run. Workers wake when the caller's transaction commits, or `at` that time."""
+    """Queues a run. Workers wake when the caller's transaction commits, or `at` that time.
+
+    A higher `priority` goes first. At equal priority, lanes take turns.
+    """
     plan = arguments.plan_of(graph)
     given, transients = arguments.checked_input(plan, input)
     thread = arguments.checked_key(thread, "thread")
@@ -78,6 +83,8 @@ def start(
         if_busy=arguments.checked_strategy(if_busy),
         budget=limit,
         options=options,
+        priority=arguments.checked_priority(priority),
+        lane=arguments.checked_lane(lane),
     )
 
 

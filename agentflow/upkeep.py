@@ -8,10 +8,11 @@ from django.db.models import QuerySet
 from django.utils import timezone
 
 from agentflow.engine.commands import pruning, reconcile
-from agentflow.engine.queue import broker, claims
+from agentflow.engine.queue import broker, claims, lines
 from agentflow.engine.state import compatibility, forecast
 from agentflow.engine.waits import questions
 from agentflow.engine.worker import mail, scheduler
+from agentflow.graph.registry import known_limits
 from agentflow.models import Run
 from agentflow.models.notice import Notice
 from agentflow.models.run import UNDO, UNFINISHED
@@ -22,6 +23,8 @@ def sweep() -> int:
     reconcile.block_waiting()
     reconcile.unblock()
     scheduler.forget_removed()
+    lines.follow_code(known_limits())
+    lines.serve_due()
     now, overdue = time.time(), 0
     for queue, due in claims.earliest_due().items():
         if due <= now:

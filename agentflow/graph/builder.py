@@ -75,6 +75,8 @@ class Graph:
             return
         aliases = options.pop("aliases", ())
         options["aliases"] = (aliases,) if isinstance(aliases, str) else tuple(aliases)
+        limits = options.pop("limits", None) or ()
+        options["limits"] = tuple(limits) if isinstance(limits, Iterable) and not isinstance(limits, str) else (limits,)
         if isinstance(action, Graph):
             plan.nodes[name] = Node(name=name, kind="subgraph", action=action._plan, **options)
         else:

@@ -31,6 +31,7 @@ class Node:
     optional: bool = False
     atomic: bool = True
     cost: Any = None
+    limits: Any = ()
     queue: str = ""
     aliases: tuple[str, ...] = ()
     takes: Mapping[str, Any] | None = None

@@ -11,6 +11,7 @@ from agentflow.graph import review as reviews
 from agentflow.graph.budget import Budget
 from agentflow.graph.codec import Codec, Load
 from agentflow.graph.functions import Function, evaluate, parameters
+from agentflow.graph.limit import Limit
 from agentflow.graph.nodes import END, START, Exit, Node, name_of
 from agentflow.graph.policies import Duration, Retry, seconds
 from agentflow.graph.state import State, View
@@ -83,6 +84,12 @@ class Plan:
     @cached_property
     def has_undo(self) -> bool:
         return any(node.action.has_undo if node.kind == "subgraph" else node.undo for node in self.nodes.values())
+
+    @cached_property
+    def limits(self) -> list[Limit]:
+        """Those of every step, at any depth."""
+        nodes = self.nodes.values()
+        return [limit for node in nodes for limit in (node.action.limits if node.kind == "subgraph" else node.limits)]
 
     def spellings(self, path: str) -> list[str]:
         """A node's path as it is today, and then under each of its and its subgraphs' former names."""

@@ -7,6 +7,7 @@ from typing import TypeVar
 from agentflow.errors import InvalidGraph, _Misfit, _suggest
 from agentflow.graph import export, schedule, validation
 from agentflow.graph.builder import Graph
+from agentflow.graph.limit import Limit
 from agentflow.graph.plan import Plan
 
 G = TypeVar("G", bound=Graph)
@@ -16,7 +17,7 @@ GRAPHS: dict[str, Graph] = {}
 def register(graph: G) -> G:
     """Validates and freezes the graph and its subgraphs, and makes it startable."""
     graph._plan.check_depth()
-    faults = validation.faults(graph._plan) or list(schedule.input_faults(graph._plan))
+    faults = validation.faults(graph._plan) or [*schedule.input_faults(graph._plan), *_rival_limits(graph._plan)]
     if GRAPHS.get(graph.name, graph) is not graph:
         faults.append(f"Another graph is already registered as {graph.name!r}. Give each its own name.")
     if faults:
@@ -39,6 +40,16 @@ def find_plan(name: str, scope: str = "") -> Plan | None:
         return GRAPHS[name]._plan.subgraph(scope) if name in GRAPHS else None
     except _Misfit:
         return None
+
+
+def known_limits() -> dict[str, Limit]:
+    return {limit.name: limit for graph in [*GRAPHS.values()] for limit in graph._plan.limits}
+
+
+def _rival_limits(plan: Plan) -> list[str]:
+    known = known_limits() if plan.limits else {}
+    rivals = {limit.name for limit in plan.limits if not known.setdefault(limit.name, limit)._agrees_with(limit)}
+    return [f"The limit {name!r} has two different definitions. Define it once, and import it." for name in rivals]
 
 
 def _freeze(plan: Plan) -> None:

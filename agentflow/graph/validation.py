@@ -16,6 +16,7 @@ from agentflow.graph.annotations import append
 from agentflow.graph.budget import Budget
 from agentflow.graph.codec import RESERVED, Key
 from agentflow.graph.functions import is_async, parameters, placeholders, required, signature
+from agentflow.graph.limit import Limit
 from agentflow.graph.nodes import END, START, Exit, Node
 from agentflow.graph.plan import Plan
 from agentflow.graph.policies import Retry, amount, count, seconds
@@ -31,6 +32,7 @@ _STEP_OPTIONS = {
     "optional": False,
     "atomic": True,
     "cost": None,
+    "limits": (),
 }
 
 
@@ -89,6 +91,11 @@ def _node(plan: Plan, node: Node) -> Faults:
             yield from _function(plan, node.cost, "cost")
         elif node.cost is not None:
             yield from _checked(amount, node.cost, "cost")
+        for limit in node.limits:
+            if not isinstance(limit, Limit):
+                yield f"limits takes a list of Limit(...), not {limit!r:.100}."
+            elif limit.key is not None:
+                yield from _function(plan, limit.key, f"the key of the limit {limit.name!r}")
     else:
         given = [
             option for option, default in {**_STEP_OPTIONS, "queue": ""}.items() if getattr(node, option) != default

@@ -351,4 +351,74 @@ class Migration(migrations.Migration):
             model_name="onceresult",
             constraint=models.UniqueConstraint(fields=("run", "visit", "key"), name="agentflow_once_key"),
         ),
+        migrations.CreateModel(
+            name="Line",
+            fields=[
+                ("id", models.CharField(max_length=32, primary_key=True, serialize=False)),
+                ("limit", models.CharField(max_length=100)),
+                ("is_keyed", models.BooleanField()),
+                ("size", models.IntegerField()),
+                ("per", models.FloatField(null=True)),
+                ("used", models.IntegerField(default=0)),
+                ("called", models.IntegerField(default=0)),
+                ("is_wanted", models.BooleanField(default=False)),
+                ("rota", models.TextField(default="{}")),
+                ("due", models.FloatField(default=0)),
+            ],
+            options={
+                "default_permissions": (),
+                "base_manager_name": "objects",
+            },
+        ),
+        migrations.CreateModel(
+            name="Place",
+            fields=[
+                ("id", models.BigAutoField(primary_key=True, serialize=False)),
+                ("line", models.CharField(max_length=32)),
+                ("holder", models.CharField(max_length=32)),
+                ("is_call", models.BooleanField()),
+                ("until", models.FloatField()),
+            ],
+            options={
+                "default_permissions": (),
+                "base_manager_name": "objects",
+            },
+        ),
+        migrations.AddField(
+            model_name="run",
+            name="in_line_since",
+            field=models.FloatField(null=True),
+        ),
+        migrations.AddField(
+            model_name="run",
+            name="lane",
+            field=models.CharField(db_default="", default="", max_length=100, verbose_name="lane"),
+        ),
+        migrations.AddField(
+            model_name="run",
+            name="priority",
+            field=models.SmallIntegerField(db_default=0, default=0, verbose_name="priority"),
+        ),
+        migrations.AddField(
+            model_name="run",
+            name="rank",
+            field=models.BigIntegerField(db_default=1819454249457680386, default=1819454249457680386),
+        ),
+        migrations.AddField(
+            model_name="run",
+            name="turn",
+            field=models.BigIntegerField(db_default=0, default=0),
+        ),
+        migrations.AddIndex(
+            model_name="line",
+            index=models.Index(fields=["due"], name="agentflow_line_due"),
+        ),
+        migrations.AddIndex(
+            model_name="place",
+            index=models.Index(fields=["line", "until"], name="agentflow_place_until"),
+        ),
+        migrations.AddIndex(
+            model_name="place",
+            index=models.Index(fields=["holder"], name="agentflow_place_holder"),
+        ),
     ]

@@ -141,4 +141,18 @@ class Migration(migrations.Migration):
             model_name="run",
             name="agentflow_run_thread",
         ),
+        AddIndex(
+            model_name="run",
+            index=models.Index(
+                condition=models.Q(("due__isnull", False)), fields=["queue", "turn", "due"], name="agentflow_run_turn"
+            ),
+        ),
+        AddIndex(
+            model_name="run",
+            index=models.Index(
+                condition=models.Q(("due__isnull", True), ("wait", "limit")),
+                fields=["wait_key", "turn", "in_line_since"],
+                name="agentflow_run_in_line",
+            ),
+        ),
     ]

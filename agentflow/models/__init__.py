@@ -6,6 +6,7 @@ from agentflow.models import (  # noqa: F401
     editor,
     effect,
     event,
+    limits,
     message,
     notice,
     once_result,

@@ -55,6 +55,8 @@ class Memo(_Notes):
     """It waits on another branch's question about the budget."""
     grant: list[str] | None = None
     """The run whose budget an approval raises, and by how much."""
+    moves: int = 0
+    """How often one limit has called it, only for it to find a later one full."""
     gathered: int = 0
     """Bytes that its branches are certain to add at their join."""
     undoing: int | None = None

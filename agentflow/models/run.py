@@ -30,11 +30,14 @@ JOIN = "join"  # merge those branches
 RETURN = "return"  # merge the subgraph that it is
 UNDO = "undo"  # reverse a visit to it, anywhere in the tree
 
-NEEDS_FORMAT_2 = 1 << 30
-"""A bit of `Run.version`, for a visit that has `once` rows or must not start yet, and for a run that can be undone.
+PLAIN_RANK = 101 << 54 | 2
+"""Priority 0 and no lane, for the rows of format 1."""
 
-A worker of format 1 would repeat the calls, start early or undo nothing. It takes the run for one of a later version
-instead, and leaves it blocked for a newer worker.
+NEEDS_FORMAT_2 = 1 << 30
+"""A bit of `Run.version`, for a visit that has `once` rows or must not start yet, and for a run with undos or limits.
+
+A worker of format 1 would repeat the calls, start early, undo nothing or pass the limit. It takes the run for one of a
+later version instead, and leaves it blocked for a newer worker.
 """
 
 
@@ -57,6 +60,7 @@ class Run(models.Model):
         MESSAGE = "message"  # by its slot
         BUDGET = "budget"  # the answer to another branch's question
         CHILDREN = "children"
+        LIMIT = "limit"  # by its line. The run is `queued`, and not due.
 
     id = models.UUIDField(primary_key=True, default=new_id, editable=False)
     graph = models.CharField(_("workflow"), max_length=100)
@@ -71,6 +75,8 @@ class Run(models.Model):
     started_by = models.ForeignKey(
         settings.AUTH_USER_MODEL, models.SET_NULL, null=True, related_name="+", verbose_name=_("started by")
     )
+    priority = models.SmallIntegerField(_("priority"), default=0, db_default=0)
+    lane = models.CharField(_("lane"), max_length=100, default="", db_default="")
 
     # All the fields below are the engine's own, and may change in any release.
     created_at = models.DateTimeField(_("started"))
@@ -110,13 +116,16 @@ class Run(models.Model):
     crashes = models.IntegerField(default=0)
     memo = models.TextField(default="{}")  # Memo
     pausing = models.BooleanField(default=False)
-    # Why it is `waiting`. A worker of format 1 neither sets nor clears these.
+    # What it waits for. A worker of format 1 neither sets nor clears these.
     wait = models.CharField(max_length=10, default="", db_default="")
     wait_key = models.CharField(max_length=64, default="", db_default="")
+    in_line_since = models.FloatField(null=True)  # kept once it is called, until it is admitted
 
     # The row is the queue. `due` is a Unix time, so it is the same under any time zone setting.
     due = models.FloatField(null=True)  # when to claim it, or when its lease, sleep or deadline ends
     queue = models.CharField(max_length=100, default="")
+    rank = models.BigIntegerField(default=PLAIN_RANK, db_default=PLAIN_RANK)  # see queue/turns
+    turn = models.BigIntegerField(default=0, db_default=0)  # 0 while `due` is a timer or a lease
     leased = models.BooleanField(default=False)
     token = models.IntegerField(default=0)  # raised by each claim and each takeover, to fence out the last owner
 
@@ -130,6 +139,12 @@ class Run(models.Model):
         permissions = (("fork_run", "Can edit and fork run"),)
         indexes = (
             models.Index(name="agentflow_run_due", fields=["queue", "due"], condition=Q(due__isnull=False)),
+            models.Index(name="agentflow_run_turn", fields=["queue", "turn", "due"], condition=Q(due__isnull=False)),
+            models.Index(
+                name="agentflow_run_in_line",
+                fields=["wait_key", "turn", "in_line_since"],
+                condition=Q(wait="limit", due__isnull=True),
+            ),
             models.Index(name="agentflow_run_due_in_tree", fields=["root", "due"], condition=Q(due__isnull=False)),
             models.Index(name="agentflow_run_status", fields=["status", "graph", "structure", "parent"]),
             # The lists' filters, in the lists' order.

@@ -58,7 +58,7 @@ def assert_nothing_is_stranded():
 def move_one(rng):
     due = list(Run.objects.filter(due__lte=time.time()).order_by("id").values_list("pk", flat=True))
     if due:
-        Run.objects.filter(pk=rng.choice(due)).update(due=1)
+        Run.objects.filter(pk=rng.choice(due)).update(turn=1)
         [claimed] = claims.claim(1)
         if rng.random() < 0.2:
             with suppress(Conflict):

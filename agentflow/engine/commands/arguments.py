@@ -8,9 +8,11 @@ from datetime import datetime
 from decimal import Decimal
 from typing import Any
 
+from agentflow.engine.queue.turns import HIGHEST_PRIORITY
 from agentflow.engine.state import reviews, visits
 from agentflow.engine.state.loading import Frame
 from agentflow.engine.state.visits import Visit
+from agentflow.engine.waits.messages import as_text
 from agentflow.errors import InvalidGraph, InvalidState, NotAllowed, _suggest
 from agentflow.graph import clock, validation
 from agentflow.graph.budget import Budget
@@ -23,6 +25,7 @@ from agentflow.models import Run
 from agentflow.models.notes import Options
 
 STRATEGIES = ("reject", "join", "enqueue", "replace")
+_LONGEST_LANE = 100
 _KEY = re.compile(r"[^\x00-\x1f\ud800-\udfff]{1,200}")
 
 
@@ -49,6 +52,21 @@ def checked_key(key: Any, what: str) -> str | None:
     text = str(key).strip()
     if not _KEY.fullmatch(text):
         raise InvalidState(f"{what} must be 1 to 200 characters, with no control characters.", what)
+    return text
+
+
+def checked_priority(priority: Any) -> int:
+    if isinstance(priority, bool) or not isinstance(priority, int) or abs(priority) > HIGHEST_PRIORITY:
+        message = f"priority must be a whole number from -{HIGHEST_PRIORITY} to {HIGHEST_PRIORITY}. Higher goes first."
+        raise InvalidState(message, "priority")
+    return int(priority)
+
+
+def checked_lane(lane: Any) -> str:
+    """Spaces around it are dropped. A number is taken as its text, and a model instance as its primary key's."""
+    text = "" if lane is None else as_text(lane)
+    if len(text) > _LONGEST_LANE or (text and not _KEY.fullmatch(text)):
+        raise InvalidState(f"lane must be at most {_LONGEST_LANE} characters, with no control characters.", "lane")
     return text
 
 

@@ -41,7 +41,7 @@ def pause(tree: Tree, run: Run) -> None:
     tree.set_all(_unfinished(run), pausing=True)
     # The rest pause when a worker next moves them.
     is_due = run.status == "queued" and run.due is not None and run.due <= time.time()
-    if is_due and run.phase == ENTER and run.node != END:
+    if (is_due or run.wait == Run.Wait.LIMIT) and run.phase == ENTER and run.node != END:
         questions.pause(tree, run, f"Paused before {run._path(run.node)}")
 
 
@@ -120,7 +120,7 @@ def _try_again(tree: Tree, run: Run) -> None:
     checkpoints.remember(tree, run, failures=0, recoveries=0)
     tree.set(run, crashes=0, error="", traceback="", ended_at=None)
     tree.log(run, "resumed", {"reason": "Retried"})
-    status.wake(tree, run)
+    status.wake(tree, run, ahead=True)
 
 
 def cancel(tree: Tree, *, undo: bool) -> None:

@@ -34,6 +34,9 @@ _COPIED = (
     "depth",
     "width",
     "budget",
+    "priority",
+    "lane",
+    "rank",
 )
 
 

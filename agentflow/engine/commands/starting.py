@@ -10,6 +10,7 @@ from typing import Any
 from django.utils import timezone
 
 from agentflow.engine import db
+from agentflow.engine.queue import turns
 from agentflow.engine.state import compatibility, drafts, loading, visits
 from agentflow.engine.state.loading import Frame
 from agentflow.engine.state.visits import Visit
@@ -39,6 +40,8 @@ def start(
     if_busy: str,
     budget: Decimal | None,
     options: Options,
+    priority: int = 0,
+    lane: str = "",
 ) -> Run:
     """Returns the new run, or an existing one. `_created` on it says which."""
     pk, writes = new_id(), list(given.writes())
@@ -52,6 +55,9 @@ def start(
         version=plan.version,
         budget=budget,
         node=START,
+        priority=priority,
+        lane=lane,
+        rank=turns.rank(priority, lane, plan.name),
     )
     run.options, run.memo = options.dumps(), Memo(input=writes, version=plan.version).dumps()
     # With no thread, key or router, its rows are one statement on PostgreSQL, and a transaction would triple the trips.

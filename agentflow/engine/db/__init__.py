@@ -3,6 +3,7 @@
 from agentflow.engine.db.sql import (
     Statement,
     assignments,
+    briefly,
     clean,
     connection,
     execute_all,
@@ -18,6 +19,7 @@ from agentflow.engine.db.sql import (
 __all__ = [
     "Statement",
     "assignments",
+    "briefly",
     "clean",
     "connection",
     "execute_all",

@@ -4,11 +4,13 @@ import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
+from math import ceil
 from typing import Any
 
 from django.db import connections, models, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 
+from agentflow.conf import setting
 from agentflow.graph.codec import dumps
 from agentflow.models import Run
 from agentflow.models.base import alias
@@ -45,10 +47,21 @@ def writing() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def briefly() -> Iterator[None]:
+    """`writing`, for rows that all workers need. If this process freezes, the server takes them back."""
+    is_own = not connection().in_atomic_block
+    with writing():
+        if is_own and is_postgres():
+            patience = str(ceil(setting("LEASE") * 1000))
+            query("SELECT set_config('idle_in_transaction_session_timeout', %s, true)", [patience])
+        yield
+
+
 def query(sql: str, params: Any, current: BaseDatabaseWrapper | None = None) -> list[tuple[Any, ...]]:
     with (current or connection()).cursor() as cursor:
         cursor.execute(sql, params)
-        return list(cursor.fetchall())
+        return list(cursor.fetchall()) if cursor.description else []
 
 
 def execute_all(statements: list[Statement]) -> None:

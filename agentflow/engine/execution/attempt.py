@@ -14,6 +14,7 @@ from agentflow import event_loop
 from agentflow.engine import db
 from agentflow.engine.db.errors import Fenced
 from agentflow.engine.execution import failure, tracing
+from agentflow.engine.execution.admission import when_admitted
 from agentflow.engine.execution.commit import commit, in_step_transaction
 from agentflow.engine.execution.context import Asking, StepContext, current_step
 from agentflow.engine.execution.lease import Lease
@@ -39,16 +40,13 @@ _ASYNC_GRACE = 0.5  # an async step cancels itself at its timeout, which is gent
 
 def run_step(visit: Visit, node: Node, lease: Lease) -> Visit:
     estimate = Decimal(0) if node.cost is None else amount(evaluate(node.cost, visit.view()), "The step's cost")
-    try:
-        if not lease.begin_step():
-            return visit
+
+    def attempt(visit: Visit) -> Visit:
         if estimate or visit.run._options.budgeted:
             visit = budgets.reserve(visit, estimate)
-            if not visit.run.leased:
-                return visit
-        return Attempt(visit, node, lease, estimate).run()
-    finally:
-        lease.end_step()
+        return Attempt(visit, node, lease, estimate).run() if visit.run.leased else visit
+
+    return when_admitted(visit, node, lease, attempt)
 
 
 class Attempt:
@@ -56,6 +54,7 @@ class Attempt:
         self._visit, self._node, self._lease = visit, node, lease
         self._transaction: StepTransaction | None = None
         self._connection: Any = None
+        self._places = lease.places
         self.effect: int | None = None
         """Its row, while it may act outside any transaction."""
         self.journal = Journal(visit.run, live=lease.shared, holder=self, flushed=lease.report)
@@ -174,10 +173,14 @@ class Attempt:
         return update
 
     def _call_function(self, given: dict[str, Any]) -> Any:
+        if self._places and not self._node.is_async:
+            self._places.start()
         result = self._node.action(**given)
         return event_loop.run(self._await, result) if inspect.isawaitable(result) else result
 
     async def _await(self, result: Any) -> Any:
+        if self._places:
+            self._places.start()
         try:
             async with asyncio.timeout(self._deadline - time.monotonic()) as limit:
                 return await result

@@ -103,7 +103,8 @@ WHERE {_FENCE} RETURNING seq, pausing), new AS ({insert} FROM own counter, {give
 own AS (UPDATE agentflow_run SET {db.assignments(fields)} WHERE {_FENCE} AND EXISTS (SELECT FROM root)
     RETURNING pausing),
 above AS (UPDATE agentflow_run SET seq = seq + (id = %s)::int, moving = moving - ((id = %s::uuid) IS TRUE)::int,
-    due = CASE WHEN id = %s::uuid AND moving = 1 THEN %s ELSE due END
+    due = CASE WHEN id = %s::uuid AND moving = 1 THEN %s ELSE due END,
+    turn = CASE WHEN moving = 1 THEN rank ELSE turn END
     WHERE id IN (%s, %s::uuid) AND EXISTS (SELECT FROM own) RETURNING seq, parent_id IS NULL AS is_root, due),
 new AS ({insert} FROM above counter, {given} WHERE is_root)
 SELECT pausing, EXISTS (SELECT FROM above WHERE due IS NOT NULL) FROM own"""

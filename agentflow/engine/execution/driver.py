@@ -15,7 +15,7 @@ from agentflow.engine.commands.starting import begin
 from agentflow.engine.db import sessions
 from agentflow.engine.db.connections import current_loan
 from agentflow.engine.db.errors import Fenced
-from agentflow.engine.execution import failure, splitting, undoing, waiting
+from agentflow.engine.execution import admission, failure, splitting, undoing, waiting
 from agentflow.engine.execution.attempt import run_step
 from agentflow.engine.execution.joining import merge
 from agentflow.engine.execution.lease import Lease, go_to_its_queue
@@ -43,6 +43,7 @@ T = TypeVar("T")
 def drive(lease: Lease) -> None:
     """If even a failure cannot be recorded, the error escapes, and the run is recovered when its lease ends."""
     _from_the_defaults(lease).run(_drive, lease)
+    admission.drop_unused_call(lease)
 
 
 def _from_the_defaults(lease: Lease) -> Context:
@@ -94,6 +95,7 @@ def time_out(call: Call, lease: Lease) -> None:
             run = lease.run
         if not lease.watch.has_expired:
             claims.hand_back(run)
+    admission.leave(lease)
 
 
 @contextmanager
@@ -146,7 +148,7 @@ def _ring(claimed: Run) -> None:
                 answering.expire(tree, visit, pending)
         else:
             checkpoints.remember(tree, run, until=0)
-            parking.unpark(tree, run)
+            parking.unpark(tree, run, ahead=False)
 
 
 def _move(visit: Visit, lease: Lease) -> Visit:

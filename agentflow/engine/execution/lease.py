@@ -12,6 +12,7 @@ from agentflow.engine.db.errors import Fenced
 from agentflow.engine.execution.side_writes import Journal
 from agentflow.engine.execution.watch import Call, Watch
 from agentflow.engine.queue import broker, claims
+from agentflow.engine.queue.places import Places
 from agentflow.graph.nodes import Node
 from agentflow.models import Run
 
@@ -36,6 +37,9 @@ class Lease:
         """Whether other connections can see the run. Under a test's transaction they cannot."""
         self.watch = Watch(run)
         self.attempt: InFlight | None = None
+        self.places: Places | None = None
+        self.called_by = run.wait_key if run.in_line_since else ""
+        """The line that keeps a place for the run, until the run has asked for it."""
         self.renew_at = time.monotonic() + setting("LEASE") / 3
         self.was_renewed = False
 

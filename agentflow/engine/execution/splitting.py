@@ -8,6 +8,7 @@ from typing import Any
 from django.utils import timezone
 
 from agentflow.conf import setting
+from agentflow.engine.queue import turns
 from agentflow.engine.state import drafts, loading, visits
 from agentflow.engine.state.visits import Visit
 from agentflow.engine.tree import checkpoints, status
@@ -20,8 +21,11 @@ from agentflow.models import Run
 from agentflow.models.base import load_rows, new_id
 from agentflow.models.run import JOIN, RETURN
 
-INHERITED = ("graph", "thread", "fork_label", "root_id", "started_by_id", "options", "structure_id", "scope", "version")
-_WORTH_CACHING = 200
+_INHERITED = (
+    *("graph", "thread", "fork_label", "root_id", "started_by_id", "options", "structure_id", "scope", "version"),
+    *("priority", "lane", "rank"),
+)
+_WORTH_CACHING, _WIDE = 200, 16
 
 
 def split(visit: Visit, chosen: tuple[str, ...]) -> Visit:
@@ -29,9 +33,10 @@ def split(visit: Visit, chosen: tuple[str, ...]) -> Visit:
     _check_depth(visit.run)
     branches = list(_branches(visit, chosen))
     with fenced(visit.run) as (tree, parent):
-        now = time.time()
+        now, is_wide = time.time(), len(branches) > _WIDE or parent.join  # splits within splits multiply
+        rank = turns.rank_of_wide_split(parent) if is_wide else parent.rank
         for position, (first, delta) in enumerate(branches):
-            child = _child(parent, way.kind, position, width=way.limit, join=way.join)
+            child = _child(parent, way.kind, position, width=way.limit, join=way.join, rank=rank)
             if way.limit and position >= way.limit:
                 child.held_by_id, child.reason = parent.pk, status.HELD
             else:
@@ -109,7 +114,7 @@ def _check_depth(run: Run) -> None:
 
 def _child(parent: Run, role: str, position: int, **own: Any) -> Run:
     return Run(
-        **{**{name: getattr(parent, name) for name in INHERITED}, **own},
+        **{**{name: getattr(parent, name) for name in _INHERITED}, **own},
         id=new_id(),
         parent_id=parent.pk,
         role=role,

@@ -6,6 +6,7 @@ from decimal import Decimal
 from typing import Any
 
 from agentflow.engine.execution import failure
+from agentflow.engine.execution.admission import when_admitted
 from agentflow.engine.execution.attempt import Attempt
 from agentflow.engine.execution.lease import Lease, go_to_its_queue
 from agentflow.engine.state import compatibility, drafts
@@ -30,10 +31,7 @@ def undo(top: Visit, lease: Lease) -> Visit:
     then, node = compatibility.undo_of(top.run, effect)
     go_to_its_queue(top.run, node, lease)
     lease.watch.timeout = then.plan.timeout_of(node)
-    try:
-        moved = _Undo(top, then, node, effect, lease).run() if lease.begin_step() else top
-    finally:
-        lease.end_step()
+    moved = when_admitted(then, node, lease, lambda then: _Undo(top.on(then.run), then, node, effect, lease).run())
     return top.on(moved.run) if moved.frame is then.frame else moved
 
 

@@ -1,45 +1,75 @@
 """Takes due runs, keeps their leases, and gives them back. None of it takes the tree's lock."""
 
+import os
 import time
+from collections import defaultdict
 from collections.abc import Collection
-from contextlib import nullcontext, suppress
-from pathlib import Path
+from contextlib import nullcontext
 from uuid import UUID
 
 from django.db import transaction
 
 from agentflow.conf import setting
 from agentflow.engine import db
-from agentflow.engine.queue import broker
+from agentflow.engine.queue import broker, heartbeats, turns
+from agentflow.engine.queue.ready import Ready
 from agentflow.models import Run
 
 # A lease that ran out is a crash. A waiting run is claimed only to ring its timer, and keeps its status.
-_CLAIM = """UPDATE agentflow_run SET token = token + 1, due = %s, leased = status <> 'waiting',
+_CLAIMED = """token = token + 1, due = %s, turn = 0, leased = status <> 'waiting',
 crashes = crashes + CASE WHEN leased THEN 1 ELSE 0 END, attempt = attempt + CASE WHEN leased THEN 1 ELSE 0 END,
 reason = CASE WHEN status = 'waiting' OR phase = 'undo' THEN reason ELSE '' END,
-status = CASE WHEN status = 'waiting' THEN status ELSE 'running' END
-WHERE id {among} RETURNING {columns}"""
+status = CASE WHEN status = 'waiting' THEN status ELSE 'running' END"""
+_TIMERS_AT_ONCE = 1000
+_rotas: defaultdict[str, turns.Rota] = defaultdict(turns.Rota)
+os.register_at_fork(after_in_child=_rotas.clear)
 
 
-def claim(limit: int, *, queue: str = "", root: UUID | None = None) -> list[Run]:
-    """The runs that have been due longest, on one queue or in one tree."""
+def claim(limit: int, *, queue: str = "") -> list[Run]:
+    """The due runs whose turn it is."""
     now = time.time()
-    where = "root_id = %s AND due <= %s" if root else "queue = %s AND due <= %s"
-    params = [db.table(Run).param("id", root) if root else queue, now]
-    due = f"SELECT id FROM agentflow_run WHERE {where} ORDER BY due LIMIT {limit}"
+    ready = Ready("queue = %s AND due <= %s", [queue, now], "due")
+
+    def look(start: int, count: int) -> tuple[int | None, list[int]]:
+        lowest, ahead = ready.look(start, count)
+        if lowest == 0:
+            _give_turns(queue, now)
+            lowest, ahead = ready.look(start, count)
+        return lowest, ahead
+
+    return _rotas[queue].serve(limit, look, lambda dealt: ready.take(dealt, _CLAIMED, [time.time() + setting("LEASE")]))
+
+
+def claim_in_tree(root: UUID, limit: int = 1) -> list[Run]:
+    """The runs of one tree that have been due longest."""
+    now = time.time()
+    due = "root_id = %s AND due <= %s", [db.table(Run).param("id", root), now]
+    return _change_first(due, limit, (_CLAIMED, [now + setting("LEASE")]), returning="{columns}")
+
+
+def _give_turns(queue: str, now: float) -> None:
+    """To runs whose timer or lease has ended. Until then they stay out of the way, however many lanes they are in."""
+    due = "queue = %s AND turn = 0 AND due <= %s", [queue, now]
+    _change_first(due, _TIMERS_AT_ONCE, (f"turn = {turns.USUAL}", []))
+
+
+def _change_first(due: db.Statement, limit: int, changes: db.Statement, *, returning: str = "") -> list[Run]:
+    (where, params), (assignments, values) = due, changes
+    first = f"SELECT id FROM agentflow_run WHERE {where} ORDER BY due LIMIT {limit}"
+    update = f"UPDATE agentflow_run SET {assignments} WHERE id {{among}}" + (returning and f" RETURNING {returning}")
     if db.is_postgres():
-        sql = _CLAIM.replace("{among}", f"= ANY(ARRAY({due} FOR NO KEY UPDATE SKIP LOCKED))")
-        return db.fetch_runs(sql, [now + setting("LEASE"), *params])
-    found = db.query(due.replace("SELECT id", "SELECT id, leased"), params)  # looking takes no write lock
+        among = f"= ANY(ARRAY({first} FOR NO KEY UPDATE SKIP LOCKED))"
+        return db.fetch_runs(update.replace("{among}", among), [*values, *params])
+    found = db.query(first.replace("SELECT id", "SELECT id, leased"), params)  # looking takes no write lock
     if not found:
         return []
     expired = [UUID(pk) for pk, leased in found if leased]
-    among = f"IN ({', '.join(['%s'] * len(found))}) AND due <= %s"
     with db.writing() if expired else nullcontext():
         for pk in expired:
-            _honour_heartbeat_file(pk)
-        params = [time.time() + setting("LEASE"), *(pk for pk, _ in found), now]
-        return db.fetch_runs(_CLAIM.replace("{among}", among), params)
+            if until := heartbeats.alive_until(pk.hex):
+                Run.objects.filter(pk=pk, leased=True).update(due=until)
+        among = f"IN ({', '.join(['%s'] * len(found))}) AND {where}"
+        return db.fetch_runs(update.replace("{among}", among), [*values, *(pk for pk, _ in found), *params])
 
 
 def next_due(queue: str) -> float | None:
@@ -65,8 +95,9 @@ def hand_back(run: Run, *, queue: str | None = None, delay: float = 0) -> None:
     if not run.leased:
         return
     moved = {} if queue is None else {"queue": queue}
+    queued = {"status": "queued", "leased": False, "due": time.time() + delay, "turn": 0 if delay else turns.usual(run)}
     owned = Run.objects.filter(pk=run.pk, token=run.token)
-    if owned.update(status="queued", leased=False, due=time.time() + delay, token=run.token + 1, **moved) and not delay:
+    if owned.update(**queued, token=run.token + 1, **moved) and not delay:
         transaction.on_commit(lambda: broker.request(moved.get("queue", run.queue)), using=owned.db)
 
 
@@ -74,27 +105,10 @@ def renew(claimed: Collection[Run]) -> set[UUID]:
     """Extends leases without waiting for any lock, and returns the runs for which that worked."""
     if not db.is_postgres():
         for run in claimed:
-            path = heartbeat_file(run.pk)
-            path.parent.mkdir(exist_ok=True)
-            path.touch()
+            heartbeats.beat(run.pk.hex)
         return {run.pk for run in claimed}
     sql = """UPDATE agentflow_run SET due = %s WHERE id = ANY(ARRAY(
         SELECT id FROM agentflow_run JOIN unnest(%s::uuid[], %s::int[]) AS owned (id, token) USING (id, token)
         WHERE leased FOR NO KEY UPDATE OF agentflow_run SKIP LOCKED)) RETURNING id"""
     params = [time.time() + setting("LEASE"), [run.pk for run in claimed], [run.token for run in claimed]]
     return {pk for (pk,) in db.query(sql, params)}
-
-
-def heartbeat_file(pk: UUID) -> Path:
-    """On SQLite one step's write lock would hold up everyone's heartbeats, so they touch files instead."""
-    return Path(f"{db.connection().settings_dict['NAME']}-leases") / pk.hex
-
-
-def _honour_heartbeat_file(pk: UUID) -> None:
-    path = heartbeat_file(pk)
-    with suppress(FileNotFoundError):
-        until = path.stat().st_mtime + setting("LEASE")
-        if until > time.time():
-            Run.objects.filter(pk=pk, leased=True).update(due=until)
-        else:
-            path.unlink()

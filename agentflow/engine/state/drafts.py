@@ -79,7 +79,7 @@ def draft(
     pauses = False
     if way:
         fields |= {**heading(visit.plan, way), **NEW_VISIT, "visit": run.visit + 1, "version": run._version}
-        if run._options.undoable:
+        if run._options.undoable or visit.plan.limits:
             fields["version"] |= NEEDS_FORMAT_2
         if node:
             fields |= {"steps": run.steps + 1, "error": "", "traceback": ""}

@@ -12,6 +12,7 @@ from django.db.models import F
 from django.utils import timezone
 
 from agentflow.engine import db
+from agentflow.engine.queue import turns
 from agentflow.engine.state.drafts import NEW_VISIT
 from agentflow.engine.tree import effects, notify, threads
 from agentflow.engine.tree.transaction import Tree
@@ -23,7 +24,7 @@ from agentflow.models.planner import spelled_out
 from agentflow.models.run import MOVING, NEEDS_FORMAT_2, UNDO, UNFINISHED
 
 HELD = "Waiting for its turn under the map's limit"
-_UNCLAIMED: dict[str, Any] = {"leased": False, "held_by_id": None, "wait": "", "wait_key": ""}
+_UNCLAIMED: dict[str, Any] = {"leased": False, "held_by_id": None, "wait": "", "wait_key": "", "in_line_since": None}
 _KEPT_FOR_THE_END = ("status", "reason", "error", "traceback", "phase", "node", "attempt", "memo")
 
 
@@ -41,8 +42,11 @@ def in_utc(unix: float) -> str:
     return f"{datetime.fromtimestamp(unix, UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 
-def wake(tree: Tree, run: Run, *, due: float | None = None, reason: str = "") -> None:
-    """Queues a run, and makes its ancestors `running`, unless the limit of a map above it has no room."""
+def wake(tree: Tree, run: Run, *, due: float | None = None, reason: str = "", ahead: bool = False) -> None:
+    """Queues a run, and makes its ancestors `running`, unless the limit of a map above it has no room.
+
+    With `ahead`, it goes to the front of its lane.
+    """
     if run.phase == UNDO:
         reason = ". ".join(filter(None, (f"Undoing {run.node}", reason)))
     elif at := starts_later(run):
@@ -63,6 +67,8 @@ def wake(tree: Tree, run: Run, *, due: float | None = None, reason: str = "") ->
         fields = {"status": "running", "reason": "", "error": "", "traceback": "", "due": None, "ended_at": None}
         tree.set(parent, **fields, **_UNCLAIMED, moving=parent.moving + 1, token=parent.token + 1)
     tree.set(run, status="queued", reason=reason, due=due or time.time(), **_UNCLAIMED, token=run.token + 1)
+    if ahead and due is None:
+        tree.set(run, turn=turns.front(run))
 
 
 def rest(tree: Tree, run: Run, status: str, reason: str = "", *, due: float | None = None, **wait: str) -> None:

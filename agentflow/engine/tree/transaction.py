@@ -18,7 +18,7 @@ from django.utils import timezone
 from agentflow.engine import db
 from agentflow.engine.db.connections import in_line
 from agentflow.engine.db.errors import Fenced, is_lock_wait
-from agentflow.engine.queue import broker
+from agentflow.engine.queue import broker, turns
 from agentflow.graph.codec import dumps
 from agentflow.models import Run
 from agentflow.models.base import alias
@@ -55,6 +55,8 @@ class Tree:
     def set(self, run: Run, **values: Any) -> None:
         if values.get("due") is not None and values.get("status") != "waiting":
             self._queues.add(values.get("queue", run.queue))
+        if values.get("due") is not None:
+            values.setdefault("turn", turns.usual(run) if values["due"] <= time.time() else 0)
         changed = {name: value for name, value in values.items() if getattr(run, name) != value}
         for name, value in changed.items():
             setattr(run, name, value)
@@ -74,7 +76,7 @@ class Tree:
         self._runs[run.pk] = run
         self.insert(Run, vars(run))
         if run.due is not None:
-            self._queues.add(run.queue)
+            self.set(run, due=run.due)
         return run
 
     def insert(self, model: type[models.Model], row: dict[str, Any]) -> None:

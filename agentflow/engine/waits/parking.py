@@ -14,10 +14,13 @@ def park(tree: Tree, run: Run, wait: Run.Wait, reason: str, *, key: str = "", un
     status.rest(tree, run, "waiting", reason, due=until, wait=wait.value, wait_key=key)
 
 
-def unpark(tree: Tree, run: Run) -> None:
-    """Queues the run at the place where it stopped. If it still lacks what it waited for, it parks again there."""
+def unpark(tree: Tree, run: Run, *, ahead: bool = True) -> None:
+    """Queues the run at the place where it stopped. If it still lacks what it waited for, it parks again there.
+
+    Someone who has just acted is watching for the result, so it goes `ahead`.
+    """
     checkpoints.remember(tree, run, sharing=False)
-    status.wake(tree, run)
+    status.wake(tree, run, ahead=ahead)
 
 
 def sharing_a_budget(tree: Tree) -> list[Run]:

@@ -16,11 +16,12 @@ from agentflow.engine.db.connections import aside
 from agentflow.engine.execution.context import current_step
 from agentflow.engine.execution.driver import drive
 from agentflow.engine.execution.lease import Lease
-from agentflow.engine.queue import broker, claims
+from agentflow.engine.queue import broker, claims, lines
 from agentflow.engine.waits import questions
 from agentflow.engine.worker import mail
 from agentflow.engine.worker.keeper import keeper
 from agentflow.errors import Conflict
+from agentflow.graph.registry import find_plan, known_limits
 from agentflow.models import PendingResponse, Run
 from agentflow.models.effect import Effect
 from agentflow.models.event import Event, read_events
@@ -56,7 +57,7 @@ def invoke(start: Callable[[], Run], on_event: Listener | None) -> Run:
     with _quietly():
         with db.writing():  # claimed as it is created, so that no worker takes it first
             run = start()
-            claimed = claims.claim(1, root=run.pk)
+            claimed = claims.claim_in_tree(run.pk)
         driver = _Driver(run, on_event)
         driver.work(claimed)
         while driver.shared and Run.objects.filter(root=run.pk, due__isnull=False, leased=True).exists():
@@ -70,6 +71,8 @@ def advance(run: Run, on_event: Listener | None) -> None:
     with _quietly():
         driver = _Driver(run, on_event, after=run.root.seq)
         reconcile.unblock(run.root_id)
+        if (plan := find_plan(run.graph)) and plan.limits:
+            _serve_lines()
         driver.work()
     _send_mail(root=run.root_id)
 
@@ -79,6 +82,7 @@ def drain(earlier: float) -> None:
     if earlier:
         Notice.objects.exclude(due=None).update(due=F("due") - earlier, give_up_at=F("give_up_at") - earlier)
         Run.objects.exclude(due=None).update(due=F("due") - earlier)
+        lines.move_clocks(earlier)
         Effect.objects.exclude(busy_until=None).update(busy_until=F("busy_until") - earlier)
         for pending in PendingResponse.objects.filter(status="open"):
             if pending.due_at:
@@ -93,10 +97,17 @@ def drain(earlier: float) -> None:
     with _quietly():
         reconcile.block_waiting()
         reconcile.unblock()
-        while due := list(Run.objects.filter(due__lte=time.time()).order_by("due")):
+        lines.follow_code(known_limits())
+        _serve_lines()
+        while due := list(Run.objects.filter(due__lte=time.time()).order_by("-priority", "due")):
             for run in due:
                 _Driver(run, None).work()
     _send_mail()
+
+
+def _serve_lines() -> None:
+    while not lines.serve_due():
+        pass
 
 
 def _send_mail(**only: Any) -> None:
@@ -117,7 +128,7 @@ class _Driver:
         self._reporting, self._callers = threading.Lock(), copy_context()  # the listener keeps its caller's language
 
     def work(self, claimed: list[Run] | None = None) -> None:
-        while claimed := claimed or claims.claim(1, root=self._run.root_id):
+        while claimed := claimed or claims.claim_in_tree(self._run.root_id):
             run, shared = claimed.pop(), self.shared
             lease = (
                 _ReportingLease(run, self._report, shared=shared)

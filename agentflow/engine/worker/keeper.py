@@ -11,7 +11,7 @@ from agentflow.conf import setting
 from agentflow.engine import db
 from agentflow.engine.db.connections import aside, borrowed
 from agentflow.engine.execution.lease import Lease
-from agentflow.engine.queue import claims
+from agentflow.engine.queue import claims, heartbeats, places
 from agentflow.engine.tree import effects
 from agentflow.engine.worker.stalls import Reporter
 
@@ -41,7 +41,7 @@ class Keeper:
             self._leases.discard(lease)
         if lease.was_renewed and not db.is_postgres():
             lease.was_renewed = False
-            claims.heartbeat_file(lease.run.pk).unlink(missing_ok=True)
+            heartbeats.stop(lease.run.pk.hex)
 
     def _repeat(self, duty: Callable[[list[Lease]], None]) -> None:
         idle = 0
@@ -65,6 +65,8 @@ class Keeper:
             lease.supervise(now)
             if attempt := lease.attempt:
                 attempt.journal.flush_soon()
+        if ends := [end for lease in leases if (held := lease.places) for end in held.take_report()]:
+            aside(partial(places.report, ends))
         self._stalls.report([lease.watch for lease in leases if lease.loan], now)
 
     def _renew(self, leases: list[Lease]) -> None:
@@ -79,6 +81,7 @@ class Keeper:
             aside(partial(effects.renew, in_doubt))
         with borrowed():
             renewed = claims.renew([lease.run for lease in due])
+            places.renew([held for lease in due if (held := lease.places)])
         for lease in due:
             if lease.run.pk in renewed:
                 lease.renew_at, lease.was_renewed = now + period, True

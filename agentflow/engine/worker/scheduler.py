@@ -2,7 +2,6 @@
 
 import logging
 import time
-from math import ceil
 
 from django.db import InterfaceError, InternalError, OperationalError
 
@@ -68,10 +67,7 @@ def _may_keep(row: Schedule, plan: Plan, now: float) -> bool:
 def _keep(plan: Plan) -> Schedule | None:
     """None if another worker is at it."""
     rule = Rule(plan.schedule)
-    with db.writing():
-        if db.is_postgres():  # or a worker that froze here would keep the row from the others for good
-            patience = str(ceil(setting("LEASE") * 1000))
-            db.query("SELECT set_config('idle_in_transaction_session_timeout', %s, true)", [patience])
+    with db.briefly():
         found = Schedule.objects.filter(pk=plan.name)
         row, now = found.select_for_update(skip_locked=True).first(), _now()
         if row is None:

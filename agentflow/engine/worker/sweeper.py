@@ -15,10 +15,11 @@ from agentflow.conf import setting
 from agentflow.engine.commands.reconcile import block_waiting, blocked_but_fitting, free
 from agentflow.engine.db import sessions
 from agentflow.engine.db.connections import borrowed, pool
-from agentflow.engine.queue import broker, claims
+from agentflow.engine.queue import broker, claims, lines
 from agentflow.engine.waits import questions
 from agentflow.engine.worker import process, scheduler
 from agentflow.engine.worker.postman import Postman
+from agentflow.graph.registry import known_limits
 from agentflow.models import Run
 
 logger = logging.getLogger("agentflow")
@@ -34,10 +35,15 @@ def start_sweeper(**_: Any) -> None:
         pool.keeps, sweeper = True, Sweeper()
         duties = [sweeper.wake_if_due, sweeper.follow_deploys, _end_lapsed_sessions, Postman().make_round]
         for duty in (*duties, scheduler.make_round) if scheduler.scheduled() else duties:
-            threading.Thread(target=_repeat, args=[duty], name="agentflow-sweeper", daemon=True).start()
+            _start(duty, time.sleep)
+        _start(_serve_lines, lines.alarm.sleep)
 
 
-def _repeat(duty: Callable[[], float]) -> None:
+def _start(duty: Callable[[], float], sleep: Callable[[float], None]) -> None:
+    threading.Thread(target=_repeat, args=[duty, sleep], name="agentflow-sweeper", daemon=True).start()
+
+
+def _repeat(duty: Callable[[], float], sleep: Callable[[float], None]) -> None:
     """A duty returns how long to sleep."""
     while True:
         pause = TICK
@@ -47,7 +53,12 @@ def _repeat(duty: Callable[[], float]) -> None:
             pool.trim()
         except Exception as error:
             logger.warning("The sweep failed (%s), and will be tried again.", type(error).__name__)
-        time.sleep(pause)
+        sleep(pause)
+
+
+def _serve_lines() -> float:
+    """Code with no limits has only to tidy up after code that had some."""
+    return min(max(lines.serve_due() - time.time(), 0), TICK if known_limits() else 60)
 
 
 def _end_lapsed_sessions() -> float:
@@ -84,6 +95,7 @@ class Sweeper:
 
     def follow_deploys(self) -> float:
         if not self._has_checked_waiting:
+            lines.follow_code(known_limits())
             block_waiting()
             self._has_checked_waiting = True
         started = time.monotonic()

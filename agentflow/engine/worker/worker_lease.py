@@ -129,7 +129,7 @@ class WorkerLease(Lease):
             self._sessions.end()
             heir = WorkerLease(self.watch.run, self._crew)
             heir.renew_at, heir.was_renewed, self.was_renewed = self.renew_at, self.was_renewed, False
-            heir.watch.timeout, heir.attempt = self.watch.timeout, attempt
+            heir.watch.timeout, heir.attempt, heir.places = self.watch.timeout, attempt, self.places
             heir.start(partial(driver.time_out, call))
         finally:
             self.abandon()

@@ -1,0 +1,42 @@
+"""The SQL with which a rota finds and takes runs, on a queue or in a limit's line."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from agentflow.engine import db
+from agentflow.models import Run
+
+
+@dataclass(frozen=True)
+class Ready:
+    """The runs that match `where`. An index must hold them by `turn`, and then by `order`."""
+
+    where: str
+    params: list[Any]
+    order: str
+
+    def look(self, start: int, count: int) -> tuple[int | None, list[int]]:
+        """It hops along the index, and so reads one run of each turn."""
+        first = f"(SELECT turn FROM agentflow_run WHERE {self.where} {{}} ORDER BY turn LIMIT 1)".format
+        sql = f"""WITH RECURSIVE hops (found, number) AS (SELECT {first("AND turn >= %s")}, 1 UNION ALL
+            SELECT {first("AND turn > found")}, number + 1 FROM hops WHERE found IS NOT NULL AND number < %s)
+        SELECT {first("")}, 0 UNION ALL SELECT found, number FROM hops WHERE found IS NOT NULL ORDER BY 2"""
+        (lowest, _), *rest = db.query(sql, [*self.params, start, *self.params, count, *self.params])
+        return lowest, [turn for turn, _ in rest]
+
+    def take(self, dealt: Counter[int], changes: str, values: list[Any]) -> list[tuple[int, Run]]:
+        """Changes the first runs of each turn that nobody has locked."""
+        runs, current = db.table(Run), db.connection()
+        if current.vendor != "postgresql":
+            first = f"SELECT id FROM agentflow_run WHERE {self.where} AND turn = %s ORDER BY {self.order} LIMIT %s"
+            sql = f"UPDATE agentflow_run SET {changes} WHERE id IN ({first}) RETURNING {{columns}}"
+            return [(one[0], run) for one in dealt.items() for run in db.fetch_runs(sql, [*values, *self.params, *one])]
+        # A range, since with `=` the planner may walk another index that gives the order, through all other turns.
+        sql = f"""WITH taken AS (SELECT id AS pk, its FROM unnest(%s::bigint[], %s::int[]) AS dealt (its, most),
+            LATERAL (SELECT id FROM agentflow_run WHERE {self.where} AND turn BETWEEN its AND its
+                ORDER BY turn, {self.order} LIMIT most FOR NO KEY UPDATE SKIP LOCKED) first)
+        UPDATE agentflow_run SET {changes} WHERE id = ANY(ARRAY(SELECT pk FROM taken))
+        RETURNING (SELECT its FROM taken WHERE pk = id), {runs.columns}"""
+        rows = db.query(sql, [list(dealt), list(dealt.values()), *self.params, *values], current)
+        return [(turn, runs.instance(row, current)) for turn, *row in rows]
