@@ -13,12 +13,13 @@ from contextlib import ExitStack
 from environment import PYTHON, prepare
 
 NOTHING_SELECTED = 5  # pytest's status when, say, only PostgreSQL's tests were asked for on SQLite
-# Together more than the cores of a small machine, since many tests only wait for another process.
-WORKERS = {"sqlite": 2, "postgres": 2, "pgbouncer": 1}
+SETUPS = ("sqlite", "postgres", "pgbouncer")
+# For each setup. Together more than the cores of a small machine, since many tests only wait for another process.
+WORKERS = 2
 
 
 def command(setup: str, arguments: list[str]) -> list[str]:
-    spread = [f"--numprocesses={WORKERS[setup]}", "--dist=loadfile", "--no-loadscope-reorder"]
+    spread = [f"--numprocesses={WORKERS}", "--dist=loadfile", "--no-loadscope-reorder"]
     matrix = [] if "--full" in arguments else ["--short"]
     others = [argument for argument in arguments if argument != "--full"]
     return [str(PYTHON), "-m", "pytest", *spread, *matrix, "-o", f"cache_dir=.pytest_cache/{setup}", *others]
@@ -27,7 +28,7 @@ def command(setup: str, arguments: list[str]) -> list[str]:
 def run_all(arguments: list[str]) -> dict[str, int]:
     """Each run's exit status. The first prints as it goes, and the others after it."""
     with ExitStack() as stack:
-        logs = {setup: stack.enter_context(tempfile.TemporaryFile()) for setup in list(WORKERS)[1:]}
+        logs = {setup: stack.enter_context(tempfile.TemporaryFile()) for setup in SETUPS[1:]}
         started = {
             setup: subprocess.Popen(
                 command(setup, arguments),
@@ -35,7 +36,7 @@ def run_all(arguments: list[str]) -> dict[str, int]:
                 stdout=logs.get(setup),
                 stderr=subprocess.STDOUT,
             )
-            for setup in WORKERS
+            for setup in SETUPS
         }
 
         def terminate(*_: object) -> None:

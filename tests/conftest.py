@@ -1,5 +1,6 @@
 """Fixtures for the whole suite. tests/README.md explains them."""
 
+import gc
 import os
 import signal
 from contextlib import ExitStack
@@ -45,6 +46,17 @@ def pytest_configure(config):
 
 def pytest_terminal_summary(terminalreporter):
     terminalreporter.write_line(f"Database: {chosen_setup()}")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What collecting imports lives to the end, so the garbage collector need not walk it, then or later."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -4,6 +4,7 @@ import json
 from decimal import Decimal
 
 from django.apps import apps
+from django.db import connection
 from django.test import Client
 
 from agentflow import runs
@@ -71,7 +72,13 @@ def waiting_payment(**options):
 def every_row():
     """All that the tables hold, to show that a refusal wrote nothing."""
     models = [*apps.get_app_config("agentflow").get_models(), *apps.get_app_config("bank").get_models()]
-    return {model.__name__: list(model.objects.order_by("pk").values_list()) for model in models}
+    with connection.cursor() as cursor:  # the ORM would take longer than the requests that this surrounds
+
+        def rows(options):
+            cursor.execute(f"SELECT * FROM {options.db_table} ORDER BY {options.pk.column}")
+            return cursor.fetchall()
+
+        return {model.__name__: rows(model._meta) for model in models}
 
 
 def hide_by_thread(user, found):

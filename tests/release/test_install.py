@@ -2,8 +2,10 @@
 
 import os
 import shutil
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -35,7 +37,6 @@ manager.groups.add(Group.objects.create(name="managers"))
 order = Order.objects.create()
 runs.start(refund, {"order": order, "amount": Decimal("750")}, thread=f"order-{order.pk}")
 """
-STATUS = "from agentflow.models import Run; print(Run.objects.get().status)"
 REFUNDS = "from shop.models import Refund; print(*Refund.objects.all())"
 ISOLATED = {"DJANGO_SETTINGS_MODULE": "host.settings", "PYTHONPATH": ""}
 
@@ -49,7 +50,7 @@ def run(*command, cwd):
 
 def built_wheel(folder):
     # By way of the source distribution, as a package index would have it built.
-    run(sys.executable, "-m", "build", "--outdir", folder, ROOT, cwd=folder)
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, ROOT, cwd=folder)
     return next(folder.glob("*.whl"))
 
 
@@ -83,17 +84,21 @@ def test_a_refund_is_approved_in_the_inbox_and_paid_by_a_worker(source, tmp_path
     def shell(code):
         return run(*manage, "shell", "--no-imports", "--command", code, cwd=tmp_path)
 
+    def statuses():
+        with closing(sqlite3.connect(tmp_path / "db.sqlite3", timeout=30)) as database:
+            return [status for (status,) in database.execute("SELECT status FROM agentflow_run")]
+
     with (
         ProcessGroup([*manage, "qcluster"], ready=" running.", env=ISOLATED, cwd=tmp_path) as workers,
         ProcessGroup([*manage, "runserver", "--noreload", address], ready=address, env=ISOLATED, cwd=tmp_path),
     ):
         shell(START)
-        wait_until(lambda: shell(STATUS) == "waiting", what=workers.output)
+        wait_until(lambda: statuses() == ["waiting"], what=workers.output)
         log_in(page, f"http://{address}/agentflow/inbox/", "manager")
         page.get_by_role("link", name="Refund $750 on order 1?").click()
         page.get_by_label("Amount").fill("700")
         page.get_by_role("button", name="Approve").click()
-        wait_until(lambda: shell(STATUS) == "completed", what=workers.output)
+        wait_until(lambda: statuses() == ["completed"], what=workers.output)
 
     assert shell(REFUNDS) == "$700.00 on order 1"
     assert not broken

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 from tests.support.factories import PASSWORD
 
-NAMES = ("chromium", "chromium-browser", "google-chrome")
+# The headless shell is the same engine with none of the browser around it, and takes a third of the time.
+NAMES = ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
 
