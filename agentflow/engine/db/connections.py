@@ -33,11 +33,11 @@ class Pool:
         self._lines: WeakValueDictionary[object, threading.Semaphore] = WeakValueDictionary()
         self._lock = threading.Lock()
 
-    def line(self, lock: object) -> threading.Semaphore:
+    def line(self, lock: object, size: int = _WAITERS) -> threading.Semaphore:
         """Admits the threads that may wait for one lock in the database at once."""
         with self._lock:
-            if (line := self._lines.get(lock)) is None:
-                line = self._lines[lock] = threading.Semaphore(_WAITERS)
+            if (line := self._lines.get((lock, size))) is None:
+                line = self._lines[lock, size] = threading.Semaphore(size)
             return line
 
     def take(self) -> Any:
@@ -146,13 +146,15 @@ def in_line(tree: object) -> Iterator[None]:
 
 @contextmanager
 def borrowed() -> Iterator[None]:
-    """A connection for a thread of ours that has none."""
-    loan = Loan()
+    """A lent connection, for a thread that moves no run."""
+    loan, own = Loan(), [one for one in connections.all(initialized_only=True) if one.alias == alias()]
     loan.take(permit=False)
     try:
         yield
     finally:
         loan.give_back()
+        for one in own:
+            connections[one.alias] = one
 
 
 def aside(function: Callable[[], T]) -> Future[T]:

@@ -11,6 +11,7 @@ from django.db import connections, models, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from agentflow.conf import setting
+from agentflow.engine.db import prepared
 from agentflow.graph.codec import dumps
 from agentflow.models import Run
 from agentflow.models.base import alias
@@ -59,9 +60,14 @@ def briefly() -> Iterator[None]:
 
 
 def query(sql: str, params: Any, current: BaseDatabaseWrapper | None = None) -> list[tuple[Any, ...]]:
-    with (current or connection()).cursor() as cursor:
+    with prepared.cursor(current or connection()) as cursor:
         cursor.execute(sql, params)
-        return list(cursor.fetchall()) if cursor.description else []
+        return list(cursor.fetchall()) if _has_rows(cursor.cursor) else []
+
+
+def _has_rows(raw: Any) -> bool:
+    """psycopg builds an object for each column of a `description`."""
+    return bool(raw.pgresult.nfields if hasattr(raw, "pgresult") else raw.description)
 
 
 def execute_all(statements: list[Statement]) -> None:
@@ -71,7 +77,7 @@ def execute_all(statements: list[Statement]) -> None:
         parts = ", ".join(f"w{number} AS ({sql})" for number, (sql, _) in enumerate(statements[1:]))
         ordered = [*statements[1:], statements[0]]
         statements = [(f"WITH {parts} {statements[0][0]}", [value for _, params in ordered for value in params])]
-    with current.cursor() as cursor:
+    with prepared.cursor(current) as cursor:
         for sql, params in statements:
             cursor.execute(sql, params)
 

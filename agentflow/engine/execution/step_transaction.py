@@ -2,6 +2,7 @@
 
 import logging
 import random
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ from django.db import transaction
 
 from agentflow.engine import db
 from agentflow.engine.db import sessions
+from agentflow.engine.db.connections import pool
 from agentflow.engine.db.errors import Contended, Fenced
 from agentflow.graph import host
 from agentflow.models import Run
@@ -45,6 +47,7 @@ class StepTransaction:
         self.is_sqlite = self._connection.vendor == "sqlite"
         self._begun = self.committed = False
         self._hooks: deque[Callable[[], object]] = deque()
+        self._line: threading.Semaphore | None = None
 
     @contextmanager
     def open(self) -> Iterator[None]:
@@ -60,6 +63,7 @@ class StepTransaction:
                     self._hooks.extend(hook for _, hook, _ in current.run_on_commit)
                     current.run_on_commit = [(set(), self.run_hooks, False)]
         finally:
+            self._leave_line()
             if lazy:
                 current.execute_wrappers.remove(self._intercept)
                 del current.ops.for_update_sql
@@ -69,6 +73,7 @@ class StepTransaction:
     def run_hooks(self) -> None:
         """Django would skip those after one that raises. If one hangs, another thread calls this for the rest."""
         self.committed = True
+        self._leave_line()
         while self._hooks:
             try:
                 with sessions.unnamed():
@@ -118,11 +123,24 @@ class StepTransaction:
         """
         if self.is_sqlite or self._nested:
             return
+        line = pool.line(run.root_id, size=1)  # siblings in this process poll one at a time
+        while not line.acquire(timeout=_PATIENCE * random.uniform(1, 2)):
+            _give_way_if_needed(run, waits_for_thread=True)
+        self._line = line
         pause, look_at = 0.0005, time.monotonic() + _PATIENCE * random.uniform(1, 2)
         while not (taken := db.query(_TRY_LOCK, [db.lock_key(run.graph, run.thread), run.root_id])[0][0]):
             if time.monotonic() > look_at:
-                if db.query(_SHOULD_GIVE_WAY, [run.pk, run.token, taken is None])[0][0]:
-                    raise Contended
+                _give_way_if_needed(run, waits_for_thread=taken is None)
                 look_at = time.monotonic() + _PATIENCE
             time.sleep(pause)
             pause = min(pause * 1.5, 0.02)
+
+    def _leave_line(self) -> None:
+        if line := self._line:
+            self._line = None
+            line.release()
+
+
+def _give_way_if_needed(run: Run, *, waits_for_thread: bool) -> None:
+    if db.query(_SHOULD_GIVE_WAY, [run.pk, run.token, waits_for_thread])[0][0]:
+        raise Contended

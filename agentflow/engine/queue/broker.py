@@ -21,6 +21,7 @@ from django_q.tasks import async_task
 
 logger = logging.getLogger("agentflow")
 TASK = "agentflow.engine.shift.work"
+CHANNEL = "agentflow"
 WINDOW = 0.1
 """One message covers all work for this many seconds, because its shift keeps looking for longer than that."""
 
@@ -28,6 +29,8 @@ local_shift: dict[str, Callable[[], bool]] = {}
 """By queue: asks this process's own shift to look, and says whether it will."""
 muted: ContextVar[bool] = ContextVar("agentflow_muted", default=False)
 _sent: dict[str, float] = {}
+_INSERT_AND_RING = f"""INSERT INTO django_q_ormq (key, payload, lock) VALUES (%(key)s, %(payload)s, %(lock)s)
+RETURNING id, pg_notify('{CHANNEL}', id::text)"""
 
 
 def _default_cluster() -> str:
@@ -55,6 +58,11 @@ def request(queue: str) -> None:
 
 def is_orm() -> bool:
     return bool(Conf.ORM and not (Conf.BROKER_CLASS or Conf.IRON_MQ or isinstance(Conf.SQS, dict)))
+
+
+def can_ring() -> bool:
+    """Whether a message is announced on `CHANNEL` too."""
+    return is_orm() and connections[Conf.ORM].vendor == "postgresql"
 
 
 def send(queue: str, *, behind_others: bool = False) -> None:
@@ -90,7 +98,12 @@ class _ConsiderateOrm(ORM):  # type: ignore[misc]
 
     def enqueue(self, task: str) -> Any:
         # It hands out messages in no order, so only a delay keeps ours from overtaking a task of the host's for ever.
-        return self.get_connection().create(key=self.list_key, payload=task, lock=timezone.now() + self._delay).pk
+        row = {"key": self.list_key, "payload": task, "lock": timezone.now() + self._delay}
+        if self._delay or not can_ring():
+            return self.get_connection().create(**row).pk
+        with connections[Conf.ORM].cursor() as cursor:
+            cursor.execute(_INSERT_AND_RING, row)
+            return cursor.fetchone()[0]
 
     @staticmethod
     def get_connection(list_key: str | None = None) -> Any:

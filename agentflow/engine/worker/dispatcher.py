@@ -11,7 +11,8 @@ from django_q.signing import SignedPackage
 
 from agentflow.conf import setting
 from agentflow.engine import db
-from agentflow.engine.db.connections import close, pool
+from agentflow.engine.db import prepared
+from agentflow.engine.db.connections import borrowed, close, pool
 from agentflow.engine.queue import broker, claims
 from agentflow.engine.worker import process, sweeper
 from agentflow.engine.worker.worker_lease import WorkerLease
@@ -34,7 +35,9 @@ def work(sent: float) -> None:
         return  # it queued up behind an earlier shift, which did its work
     pool.keeps = True
     # Polling for a window after the message was sent is what lets its sender skip further ones meanwhile.
-    Shift(broker.own_queue(), linger=min(max(sent + LINGER - time.time(), 0), LINGER)).run()
+    shift = Shift(broker.own_queue(), linger=min(max(sent + LINGER - time.time(), 0), LINGER))
+    with borrowed(), prepared.wanted():  # django-q2 closes this thread's own connection before each task
+        shift.run()
 
 
 class Shift:

@@ -12,6 +12,7 @@ from django.db.models import F
 
 from agentflow.engine import db
 from agentflow.engine.commands import reconcile
+from agentflow.engine.db import prepared
 from agentflow.engine.db.connections import aside
 from agentflow.engine.execution.context import current_step
 from agentflow.engine.execution.driver import drive
@@ -128,6 +129,10 @@ class _Driver:
         self._reporting, self._callers = threading.Lock(), copy_context()  # the listener keeps its caller's language
 
     def work(self, claimed: list[Run] | None = None) -> None:
+        with prepared.wanted(self.shared):
+            self._work(claimed)
+
+    def _work(self, claimed: list[Run] | None) -> None:
         while claimed := claimed or claims.claim_in_tree(self._run.root_id):
             run, shared = claimed.pop(), self.shared
             lease = (

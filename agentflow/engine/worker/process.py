@@ -5,10 +5,13 @@ import sys
 import time
 import traceback
 from contextlib import suppress
+from multiprocessing.connection import wait
 from queue import Empty
 from typing import Any
 
 from django_q.cluster import Sentinel
+
+from agentflow.engine.worker.doorbell import RETRY_AFTER, Doorbell
 
 
 class _Cluster:
@@ -39,13 +42,20 @@ def is_stopping() -> bool:
 
 def _wait_without_the_lock(tasks: Any) -> None:
     """An idle worker holds the queue's lock while it waits. If it is killed, no worker ever gets another task."""
-    take = tasks.get
+    take, doorbell = tasks.get, Doorbell()
 
     def get() -> Any:
         while True:
-            tasks._reader.poll(None)
-            with suppress(Empty):
-                return take(block=False)
-            time.sleep(0.002)
+            if tasks._reader.poll():
+                with suppress(Empty):
+                    return take(block=False)
+                time.sleep(0.002)
+            elif is_stopping():
+                tasks._reader.poll(None)
+            elif task := doorbell.answer():
+                return task
+            else:
+                sockets = doorbell.sockets()
+                wait([tasks._reader, *sockets], None if sockets else RETRY_AFTER)
 
     tasks.get = get

@@ -12,6 +12,7 @@ from typing import Protocol
 from django.db import connections
 
 from agentflow.engine import db
+from agentflow.engine.db import prepared
 from agentflow.engine.db.connections import Loan, close
 from agentflow.engine.db.sessions import Sessions
 from agentflow.engine.execution import driver
@@ -57,7 +58,7 @@ class WorkerLease(Lease):
 
     def _work(self, work: Callable[[Lease], None]) -> None:
         self.watch.thread = threading.get_ident()
-        with self._sessions.of_this_thread():
+        with self._sessions.of_this_thread(), prepared.wanted():
             try:
                 self.loan.take()
                 work(self)
