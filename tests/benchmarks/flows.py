@@ -4,9 +4,9 @@ import time
 from datetime import timedelta
 from typing import Annotated, TypedDict
 
-from agentflow import END, START, Graph, Review, append, register
+from agentflow import END, START, Graph, Limit, Review, append, register
 from tests.bank.models import Ledger
-from tests.benchmarks.workloads import MESSAGES, NAP, message, now
+from tests.benchmarks.workloads import MESSAGES, NAP, RATE, WORK, message, now
 
 ticks = []
 """When each step of `chat` began."""
@@ -61,6 +61,21 @@ def nap(number):
     return {"parts": [number]}
 
 
+def insert_and_nap(number):
+    Ledger.objects.create(amount=number)
+    return nap(number)
+
+
+def work_on_item(number):
+    time.sleep(WORK)
+    return {"parts": [number]}
+
+
+def work_on_order(n):
+    time.sleep(WORK)
+    return {"n": n + 1}
+
+
 def wait(seconds):
     time.sleep(seconds)
     return {"at": now()}
@@ -99,3 +114,8 @@ gated = _single("gated", Clock, lambda: {"at": now()}, approval=Review("Go on?",
 mapper = _map("mapper", keep)
 fan = _map("fan", nap, atomic=False)
 atomic_fan = _map("atomic_fan", nap)
+inserting_fan = _map("inserting_fan", insert_and_nap)
+wide = _map("wide", work_on_item, atomic=False)
+order = _single("order", Counter, work_on_order, atomic=False, approval=Review("Go on?", when=lambda n: n > 0))
+rated = _single("rated", Clock, lambda: {"at": now()}, atomic=False, limits=[Limit("gateway", rate=RATE)])
+daily = _single("daily", Counter, count, limits=[Limit("daily", rate=1, per=timedelta(days=1))])

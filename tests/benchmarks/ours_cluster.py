@@ -1,18 +1,18 @@
 """agentflow's side of the workloads that run on a real cluster."""
 
-import os
-import re
-import threading
+import random
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from statistics import median
+
+from django.db import transaction
 
 from agentflow import reviews, runs
-from tests.benchmarks import flows, workloads
-from tests.benchmarks.host import CLUSTER_NAME, with_cluster
+from tests.bank.models import Ledger
+from tests.benchmarks import flows, meters, workloads
+from tests.benchmarks.host import CLUSTER_NAME, with_clusters
 from tests.benchmarks.ours_inline import final_state
 from tests.benchmarks.workloads import (
+    ANSWERS,
     BRANCHES,
     RUN_STEPS,
     RUNS,
@@ -28,6 +28,7 @@ from tests.benchmarks.workloads import (
 from tests.support.waiting import wait_for_status, wait_until
 
 IDLE_SECONDS = 5
+WAITING_RUNS, WAITING_SECONDS = 256, 0.5
 # Polls are plain SQL, as the peers' are, so that watching takes little from the cores under test.
 MOVING = "SELECT EXISTS (SELECT FROM agentflow_run WHERE status IN ('queued', 'running'))"
 CONNECTIONS = f"""SELECT count(*) FROM pg_stat_activity
@@ -38,14 +39,24 @@ FROM pg_stat_statements WHERE dbid = (SELECT oid FROM pg_database WHERE datname 
 
 def _batch(db, graph, given, count, *, poll=0.02):
     started = [runs.start(graph, given) for _ in range(count)]
-    wait_until(lambda: not scalar(db, MOVING), interval=poll, what="the runs to finish")
+    wait_for_all(db, poll)
     return started
+
+
+def start_together(graph, given, count):
+    """In one transaction, so that workers find a backlog and do not keep pace with the starts."""
+    with transaction.atomic():
+        return [runs.start(graph, given) for _ in range(count)]
+
+
+def wait_for_all(db, poll=0.02):
+    wait_until(lambda: not scalar(db, MOVING), interval=poll, timeout=300, what="the runs to finish")
 
 
 def queue(url):
     db, given = connect(url), {"n": 0, "stop": RUN_STEPS}
 
-    def trials(cluster):
+    def trials(clusters):
         while True:
             _batch(db, flows.counter, given, WARM_RUNS)
             workloads.let_workers_rest()
@@ -53,41 +64,64 @@ def queue(url):
             expect([final_state(run)["n"] for run in started], [RUN_STEPS] * RUNS)
             yield {"rate": RUNS * 1000 / wall}
 
-    return with_cluster(url, trials)
+    return with_clusters(url, trials)
 
 
-def fanout(url, atomic):
-    db, graph = connect(url), flows.atomic_fan if atomic else flows.fan
+def fanout(url, graph):
+    db, graph, numbers = connect(url), getattr(flows, graph), list(range(BRANCHES))
+    started = []
 
     def run():
-        return _batch(db, graph, {"numbers": list(range(BRANCHES))}, 1, poll=0.005)[0]
+        started.extend(_batch(db, graph, {"numbers": numbers}, 1, poll=0.005))
+        return started[-1]
 
-    trials = workloads.fanout_trials(run, total=lambda run: final_state(run)["total"])
-    return with_cluster(url, lambda cluster: trials, CONCURRENCY=25)
+    def total(run):
+        inserted = numbers * len(started) if graph is flows.inserting_fan else []
+        expect(sorted(Ledger.objects.values_list("amount", flat=True)), sorted(inserted))
+        return final_state(run)["total"]
+
+    return with_clusters(url, lambda clusters: workloads.fanout_trials(run, total=total), CONCURRENCY=25)
+
+
+def _seconds_to_next_step(rest):
+    pending = wait_for_status(runs.start(flows.gated), "waiting").pending.get()
+    rest()
+    start = now()
+    reviews.answer(pending, by=None)
+    time.sleep(0.05)  # the step reads the clock itself, and polling would only compete with it
+    seconds = final_state(wait_for_status(pending.run, "completed", "failed"))["at"] - start
+    expect(seconds > 0, True)
+    return seconds
 
 
 def answer(url):
-    def once():
-        pending = wait_for_status(runs.start(flows.gated), "waiting").pending.get()
-        workloads.let_workers_rest()
-        start = now()
-        reviews.answer(pending, by=None)
-        time.sleep(0.05)  # the step reads the clock itself, and polling would only compete with it
-        return final_state(wait_for_status(pending.run, "completed", "failed"))["at"] - start
+    trials = workloads.answer_trials(lambda: _seconds_to_next_step(workloads.let_workers_rest))
+    return with_clusters(url, lambda clusters: trials)
 
-    return with_cluster(url, lambda cluster: workloads.answer_trials(once))
+
+def untuned_answer(url):
+    def rest():
+        time.sleep(random.uniform(0.4, 1.4))  # spans whole periods of both the broker's polling and the sweeper's
+
+    def trials(clusters):
+        _seconds_to_next_step(rest)
+        while True:
+            times = [_seconds_to_next_step(rest) * 1000 for _ in range(2 * ANSWERS)]
+            yield {"ms": median(times), "slowest": max(times)}
+
+    return with_clusters(url, trials, q_cluster={})
 
 
 def slow(url):
     db, watcher = connect(url), connect(url)
 
-    def trials(cluster):
+    def trials(clusters):
         while True:
             _batch(db, flows.sleeper, {"seconds": 0}, WARM_RUNS)
             workloads.let_workers_rest()
             with (
-                _sampled(lambda: scalar(watcher, CONNECTIONS), 0.02) as connections,
-                _sampled(lambda: _megabytes(cluster.pid), 0.5) as memory,
+                meters.sampled(lambda: scalar(watcher, CONNECTIONS), 0.02) as connections,
+                meters.sampled(lambda: meters.megabytes(clusters), 0.5) as memory,
             ):
                 start = now()
                 wall, started = timed(_batch, db, flows.sleeper, {"seconds": SLOW_SECONDS}, SLOW_RUNS)
@@ -95,7 +129,24 @@ def slow(url):
             expect(min(connections) > 0 and min(memory) > 0, True)
             yield {"seconds": wall / 1000, "one_step": SLOW_SECONDS, "connections": max(connections), "mb": max(memory)}
 
-    return with_cluster(url, trials, CONCURRENCY=100)
+    return with_clusters(url, trials, CONCURRENCY=500)
+
+
+def mostly_waiting(url, count):
+    db = connect(url)
+
+    def trials(clusters):
+        _batch(db, flows.sleeper, {"seconds": 0.1}, WARM_RUNS * count)
+        while True:
+            workloads.let_workers_rest()
+            started = start_together(flows.sleeper, {"seconds": WAITING_SECONDS}, WAITING_RUNS * count)
+            start, own, busy = now(), meters.cpu_seconds(clusters), meters.busy_seconds()
+            wait_for_all(db)
+            seconds, own, busy = now() - start, meters.cpu_seconds(clusters) - own, meters.busy_seconds() - busy
+            expect(sum(final_state(run)["at"] > start for run in started), len(started))
+            yield {"rate": len(started) / seconds, "cores": own / seconds, "busy": 100 * busy / seconds}
+
+    return with_clusters(url, trials, count=count)
 
 
 def idle(url):
@@ -103,7 +154,7 @@ def idle(url):
     db.execute("CREATE EXTENSION pg_stat_statements")
     db.execute(f"ALTER DATABASE {db.info.dbname} SET pg_stat_statements.track = 'top'")
 
-    def trials(cluster):
+    def trials(clusters):
         final_state(*_batch(db, flows.sleeper, {"seconds": 0}, 1))
         while True:
             time.sleep(1)
@@ -113,31 +164,4 @@ def idle(url):
             expect(bool(before[1]), True)  # the run above was counted
             yield {"all": (after[0] - before[0]) / seconds, "agentflow": (after[1] - before[1]) / seconds}
 
-    return with_cluster(url, trials)
-
-
-@contextmanager
-def _sampled(read, interval):
-    samples, done = [], threading.Event()
-
-    def sample():
-        while not done.wait(interval):
-            samples.append(read())
-
-    with ThreadPoolExecutor(1) as thread:
-        sampling = thread.submit(sample)
-        try:
-            yield samples
-        finally:
-            done.set()
-        sampling.result()
-
-
-def _megabytes(group):
-    """The proportional set size of a process group, which counts the pages that forks share once."""
-    kibibytes = 0
-    for folder in Path("/proc").glob("[0-9]*"):
-        with suppress(ProcessLookupError, FileNotFoundError):
-            if os.getpgid(int(folder.name)) == group:
-                kibibytes += sum(map(int, re.findall(r"^Pss: +(\d+)", (folder / "smaps_rollup").read_text(), re.M)))
-    return kibibytes * 1024 / 1e6
+    return with_clusters(url, trials)

@@ -47,7 +47,7 @@ def mapped(url, items):
         wall, run = timed(runs.invoke, flows.mapper, {"numbers": numbers})
         state = final_state(run)
         expect((state["parts"], state["total"]), (numbers, sum(numbers)))
-        yield {"seconds": wall / 1000}
+        yield {"seconds": wall / 1000, "branch": wall / items}
 
 
 def tokens(url):

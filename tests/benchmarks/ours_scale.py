@@ -1,21 +1,18 @@
 """What a step, a claim and a sweep cost beside many other runs."""
 
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from statistics import median
-
-from django.apps import apps
-from django.db import connection
 
 from agentflow import runs, upkeep
 from agentflow.engine.commands import reconcile
 from agentflow.engine.queue import claims
 from agentflow.models import Run
-from tests.benchmarks import flows, ours_inline
-from tests.benchmarks.workloads import connect, expect, median_ms, timed
+from tests.benchmarks import copies, flows, ours_inline
+from tests.benchmarks.ours_cluster import start_together
+from tests.benchmarks.workloads import expect, median_ms, timed
 
-CLAIMS = 50
-INDEXES = """SELECT indexrelid::regclass::text, pg_get_indexdef(indexrelid) FROM pg_index
-WHERE indrelid = %s::regclass AND indexrelid NOT IN (SELECT conindid FROM pg_constraint)"""
+CLAIMS, LANES = 50, 10_000
+ONE_STEP = {"n": 0, "stop": 1}
 
 
 def costs(url, finished=0, waiting=0):
@@ -31,55 +28,56 @@ def costs(url, finished=0, waiting=0):
         }
 
 
-def _claim_ms():
-    started = [runs.start(flows.counter, {"n": 0, "stop": 1}) for _ in range(CLAIMS)]
-    claims = [timed(claims.claim, 1, queue="") for _ in started]
-    expect([run.pk for _, claimed in claims for run in claimed], [run.pk for run in started])
-    for run in started:
+def crowded_claims(url, in_line=0, in_lanes=0):
+    if in_line:
+        _fill_line(url, in_line)
+    if in_lanes:
+        _fill_lanes(url, in_lanes)
+    claim_ms = partial(_claim_ms, among_lanes=bool(in_lanes))
+    claim_ms()
+    while True:
+        numbers = {"one": claim_ms(), "eight": claim_ms(at_once=8, repeat=15)}
+        expect(Run.objects.filter(status="queued").count(), in_line + in_lanes)
+        yield numbers
+
+
+def _claim_ms(at_once=1, repeat=CLAIMS, among_lanes=False):
+    """It starts as many runs as it claims, so every trial finds as many due."""
+    started = start_together(flows.counter, ONE_STEP, at_once * repeat)
+    walls, batches = zip(*(timed(claims.claim, at_once, queue="") for _ in range(repeat)), strict=True)
+    claimed = [run for batch in batches for run in batch]
+    expect([run.status for run in claimed], ["running"] * len(started))
+    if among_lanes:
+        expect(len({run.lane for run in claimed}), len(started))
+    else:
+        expect([{run.pk for run in batch} for batch in batches], _in_batches(started, at_once))
+    for run in claimed:
         runs.cancel(run)
-    return median(wall for wall, _ in claims)
+    return median(walls)
+
+
+def _in_batches(started, size):
+    return [{run.pk for run in started[first : first + size]} for first in range(0, len(started), size)]
 
 
 def _fill(url, finished, waiting):
-    """Copies one real finished run and one real waiting run, with all their rows in every table."""
-    copies = [
-        (runs.invoke(flows.counter, {"n": 0, "stop": 1}).pk, 2, finished),
-        (runs.invoke(flows.gated).pk, finished + 2, finished + waiting),
-    ]
-    with ThreadPoolExecutor(2) as threads:
-        list(threads.map(lambda model: _copy(url, model, copies), apps.get_app_config("agentflow").get_models()))
-    connection.cursor().execute("CHECKPOINT")
+    copies.fill(url, {runs.invoke(flows.counter, ONE_STEP): finished - 1, runs.invoke(flows.gated): waiting - 1})
     expect([Run.objects.filter(status=status).count() for status in ("completed", "waiting")], [finished, waiting])
     expect(ours_inline.final_state(Run.objects.filter(status="completed").earliest("pk"))["n"], 1)
     expect(Run.objects.filter(status="waiting").earliest("pk").pending.count(), 1)
 
 
-def _copy(url, model, copies):
-    table = model._meta.db_table
-    fields = [field for field in model._meta.concrete_fields if field is not model._meta.auto_field]
-    owner = next((name for name in ("root_id", "run_id") if name in {field.column for field in fields}), None)
-    if owner is None:
-        return
-    columns = ", ".join(f'"{field.column}"' for field in fields)
-    insert = f"""INSERT INTO {table} ({columns}) SELECT {", ".join(map(_copied, fields))}
-        FROM (SELECT generate_series(%s::int, %s::int)) AS copies (copy), {table} WHERE {owner} = %s"""
-    with connect(url) as db:
-        indexes = db.execute(INDEXES, [table]).fetchall()
-        db.execute("SET maintenance_work_mem = '256MB'")
-        db.execute("SET session_replication_role = replica")  # queues no foreign-key check for each copy
-        for name, _ in indexes:  # building an index once is much quicker than growing it
-            db.execute(f"DROP INDEX {name}")
-        for root, first, last in copies:
-            db.execute(insert, [first, last, root])
-        for _, definition in indexes:
-            db.execute(definition)
-        db.execute(f"VACUUM ANALYZE {table}")
+def _fill_line(url, count):
+    ours_inline.final_state(runs.invoke(flows.daily, {"n": 0}))  # which takes the day's one place
+    copies.fill(url, {runs.invoke(flows.daily, {"n": 0}): count - 2})
+    copies.expect_alike(Run.objects.earliest("pk"), runs.invoke(flows.daily, {"n": 0}))
+    expect(Run.objects.filter(reason__startswith="Waiting for the limit daily").count(), count)
 
 
-def _copied(field):
-    """An id starts with its time. A copy has its number there, so its rows still point at each other."""
-    column = f'"{field.column}"'
-    renumbered = f"(lpad(to_hex(copy), 12, '0') || substr({column}::text, 14))"
-    if field.db_type(connection) == "uuid":
-        return f"{renumbered}::uuid"
-    return renumbered if field.name == "thread" else column
+def _fill_lanes(url, count):
+    lanes = [f"tenant {number}" for number in range(LANES)]
+    copies.fill(url, {runs.start(flows.counter, ONE_STEP, lane=lanes[0]): count - 1}, lanes=lanes)
+    copy = Run.objects.filter(lane=lanes[-1]).earliest("pk")
+    copies.expect_alike(copy, runs.start(flows.counter, ONE_STEP, lane=copy.lane))
+    expect(ours_inline.final_state(runs.advance(copy))["n"], 1)
+    expect(Run.objects.values("lane").distinct().count(), LANES)

@@ -1,13 +1,16 @@
-"""Turns medians into a Markdown table."""
+"""Turns the trials' numbers into a Markdown table."""
+
+from statistics import median
 
 HEADINGS = ("Row", "Figure", "agentflow", "Beside", "Ratio", "Target", "Result")
 RULE = ("---",) * len(HEADINGS)
 
 
-def lines(name, row, medians):
+def lines(name, row, samples):
+    medians = {key: median(values) for key, values in samples.items()}
     measured = {key.partition(".")[0] for key in medians}
     for figure in row.figures:
-        ours = medians[figure.ours]
+        ours = max(samples[figure.ours]) if figure.is_peak else medians[figure.ours]
         beside = ratio = ""
         judged = ours
         if figure.other:

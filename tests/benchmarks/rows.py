@@ -15,6 +15,8 @@ class Figure:
     other: tuple[str, str] | None = None
     at_most: float | None = None
     at_least: float | None = None
+    is_peak: bool = False
+    """The highest of the trials counts, and not their median."""
 
 
 @dataclass(frozen=True)
@@ -64,29 +66,36 @@ ROWS = {
             "dbos_8": Contender("peer_dbos.queue", worker_concurrency=8),
         },
         [
-            Figure("500 queued runs of 5 steps", "runs/s", "ours.rate", other, at_least=1.2)
-            for other in (
-                ("LangGraph in-process", "langgraph.rate"),
-                ("DBOS queue", "dbos.rate"),
-                ("DBOS queue, 8 at once a worker", "dbos_8.rate"),
+            Figure("500 queued runs of 5 steps", "runs/s", "ours.rate", other, at_least=target)
+            for other, target in (
+                (("LangGraph in-process", "langgraph.rate"), 1.2),
+                (("DBOS queue", "dbos.rate"), 1.6),
+                (("DBOS queue, 8 at once a worker", "dbos_8.rate"), 1.6),
             )
         ],
         repeat=3,
     ),
     "fanout": Row(
         {
-            "ours": Contender("ours_cluster.fanout", atomic=False),
-            "atomic": Contender("ours_cluster.fanout", atomic=True),
+            "ours": Contender("ours_cluster.fanout", graph="fan"),
+            "atomic": Contender("ours_cluster.fanout", graph="atomic_fan"),
             "threads": Contender("peer_langgraph.fanout", max_concurrency=100),
             "default": Contender("peer_langgraph.fanout"),
         },
         [
             Figure(
-                "100 branches, `atomic=False`", "ms", "ours.ms", ("LangGraph, 100 threads", "threads.ms"), at_most=2
+                "100 branches, `atomic=False`", "ms", "ours.ms", ("LangGraph, 100 threads", "threads.ms"), at_most=1.5
             ),
             Figure("100 branches, `atomic=False`", "ms", "ours.ms", ("LangGraph, default pool", "default.ms")),
-            Figure("100 branches, atomic", "ms", "atomic.ms", ("LangGraph, 100 threads", "threads.ms"), at_most=2),
+            Figure("100 branches, atomic", "ms", "atomic.ms", ("LangGraph, 100 threads", "threads.ms"), at_most=1.5),
         ],
+    ),
+    "writers": Row(
+        {
+            "inserting": Contender("ours_cluster.fanout", graph="inserting_fan"),
+            "plain": Contender("ours_cluster.fanout", graph="atomic_fan"),
+        },
+        [Figure("100 branches that each insert a row", "ms", "inserting.ms", ("No query", "plain.ms"), at_most=2)],
     ),
     "growth": Row(
         {
@@ -109,17 +118,73 @@ ROWS = {
     ),
     "answer": Row(
         {"ours": Contender("ours_cluster.answer"), "dbos": Contender("peer_dbos.answer")},
-        [Figure("From an answer to the next step", "ms", "ours.ms", ("DBOS", "dbos.ms"), at_most=3)],
+        [Figure("From an answer to the next step", "ms", "ours.ms", ("DBOS", "dbos.ms"), at_most=2)],
         repeat=3,
+    ),
+    "untuned": Row(
+        {"ours": Contender("ours_cluster.untuned_answer")},
+        [
+            Figure("From an answer to the next step, untuned", "ms", "ours.ms", at_most=100),
+            Figure("The slowest answer", "ms", "ours.slowest", is_peak=True),
+        ],
+        repeat=1,
+    ),
+    "fair": Row(
+        {"ours": Contender("ours_sharing.fairness", once=True)},
+        [
+            *(
+                figure
+                for title, key in (
+                    ("A short run", "short"),
+                    ("A just-approved run", "approved"),
+                    ("A small tenant's 10 runs", "tenant"),
+                )
+                for figure in (
+                    Figure(f"{title} beside a map and a backlog: slowest", "ms", f"ours.{key}", at_most=1000),
+                    Figure("Median", "ms", f"ours.median_{key}"),
+                )
+            ),
+            Figure("Rounds timed", "", "ours.rounds"),
+        ],
+    ),
+    "rate": Row(
+        {"ours": Contender("ours_sharing.rate")},
+        [
+            Figure("A rate of 50: the most in any second", "starts", "ours.most", at_most=50, is_peak=True),
+            Figure("The mean", "starts/s", "ours.mean", at_least=45),
+        ],
+        repeat=1,
     ),
     "slow": Row(
         {"ours": Contender("ours_cluster.slow")},
         [
-            Figure("200 steps of 2 s", "s", "ours.seconds", ("One step", "ours.one_step"), at_most=3),
-            Figure("Connections at the peak", "", "ours.connections", at_most=25),
-            Figure("Memory at the peak", "MB", "ours.mb", at_most=400),
+            Figure("1,000 steps of 5 s", "s", "ours.seconds", ("One step", "ours.one_step"), at_most=2),
+            Figure("Connections at the peak", "", "ours.connections", at_most=25, is_peak=True),
+            Figure("Memory at the peak", "MB", "ours.mb", at_most=600, is_peak=True),
         ],
         repeat=3,
+    ),
+    "clusters": Row(
+        {str(count): Contender("ours_cluster.mostly_waiting", count=count) for count in (1, 2, 4)},
+        [
+            Figure("Work that mostly waits, on 2 clusters", "runs/s", "2.rate", ("1 cluster", "1.rate")),
+            Figure("On 4 clusters", "runs/s", "4.rate", ("1 cluster", "1.rate"), at_least=3),
+            *(Figure(f"The clusters' CPU, with {count}", "cores", f"{count}.cores") for count in (1, 2, 4)),
+            *(Figure(f"The machine's CPU, with {count}", "%", f"{count}.busy") for count in (1, 2, 4)),
+        ],
+        repeat=1,
+    ),
+    "claim": Row(
+        {
+            "line": Contender("ours_scale.crowded_claims", in_line=100_000),
+            "lanes": Contender("ours_scale.crowded_claims", in_lanes=100_000),
+            "empty": Contender("ours_scale.crowded_claims"),
+        },
+        [
+            Figure(f"A claim of {size} {where}", "ms", f"{key}.{size}", ("Empty tables", f"empty.{size}"), at_most=1.5)
+            for where, key in (("beside 100,000 runs at a full limit", "line"), ("in 10,000 lanes", "lanes"))
+            for size in ("one", "eight")
+        ],
     ),
     "scale": Row(
         {
@@ -137,8 +202,15 @@ ROWS = {
         ],
     ),
     "map": Row(
-        {"small": Contender("ours_inline.mapped", items=1000), "large": Contender("ours_inline.mapped", items=10_000)},
-        [Figure("A map of 10,000 items", "s", "large.seconds", ("1,000 items", "small.seconds"), at_most=12)],
+        {
+            "small": Contender("ours_inline.mapped", items=1000),
+            "step": Contender("ours_inline.steps"),
+            "large": Contender("ours_inline.mapped", items=10_000, once=True),
+        },
+        [
+            Figure("A branch in a map of 10,000", "ms", "large.branch", ("A step", "step.ms"), at_most=2),
+            Figure("A map of 10,000 items", "s", "large.seconds", ("1,000 items", "small.seconds"), at_most=12),
+        ],
         repeat=3,
     ),
     "tokens": Row(

@@ -1,4 +1,7 @@
-"""The test settings without the demos, and with a cluster tuned for quick pickup."""
+"""The test settings without the demos. The cluster has django-q2's defaults, but for what `host` passes."""
+
+import json
+import os
 
 from tests.settings import *  # noqa: F403
 
@@ -13,9 +16,7 @@ INSTALLED_APPS = [
 Q_CLUSTER = {
     "name": "benchmarks",
     "orm": "default",
-    "workers": 2,
-    "poll": 0.01,
-    "queue_limit": 1,
     "timeout": 600,
     "retry": 660,
+    **json.loads(os.environ.get("TEST_Q_CLUSTER", "{}")),
 }

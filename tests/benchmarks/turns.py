@@ -5,7 +5,6 @@ import signal
 import traceback
 from contextlib import ExitStack, closing, contextmanager, suppress
 from importlib import import_module
-from statistics import median
 
 from tests.benchmarks.workloads import FORK, connect
 from tests.support.databases import postgres_database, sqlite_database
@@ -38,7 +37,7 @@ class Contender:
 
 
 def take_turns(contenders, server_url, repeat):
-    """The medians, as {"contender.number": value}."""
+    """What each trial gave, as {"contender.number": values}."""
     samples = {}
     with connect(server_url) as db:
         db.execute("CHECKPOINT")  # the last row's writes are not this one's cost
@@ -53,7 +52,7 @@ def take_turns(contenders, server_url, repeat):
                     for number, value in trial().items():
                         samples.setdefault(f"{name}.{number}", []).append(value)
             turns.reverse()  # nobody always goes first
-    return {key: median(values) for key, values in samples.items()}
+    return samples
 
 
 @contextmanager

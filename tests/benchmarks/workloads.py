@@ -13,8 +13,10 @@ RUNS, RUN_STEPS, WARM_RUNS = 500, 5, 30
 BRANCHES, NAP = 100, 0.05
 MESSAGES = 1000
 ANSWERS = 10
-SLOW_RUNS, SLOW_SECONDS = 200, 2
+SLOW_RUNS, SLOW_SECONDS = 1000, 5
 TOKENS = 10_000
+RATE = 50
+WORK = 0.1
 FORK = multiprocessing.get_context("fork")
 
 # The columns and indexes of tests.bank's Ledger.
