@@ -58,6 +58,7 @@ map       One whole `runs.invoke` of a map of trivial steps with its join, over 
 tokens    One whole `runs.invoke` of a step that emits 10,000 tokens as fast as it can, and the transactions that wrote
           anything meanwhile. The bare driver commits one insert for each token.
 idle      The statements that PostgreSQL receives in 5 s from the cluster with nothing to do, by pg_stat_statements.
+          Its code declares limits, so its workers look after their lines too.
 """
 
 import argparse

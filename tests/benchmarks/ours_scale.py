@@ -34,7 +34,7 @@ def crowded_claims(url, in_line=0, in_lanes=0):
     if in_lanes:
         _fill_lanes(url, in_lanes)
     claim_ms = partial(_claim_ms, among_lanes=bool(in_lanes))
-    claim_ms()
+    claim_ms(repeat=10)
     while True:
         numbers = {"one": claim_ms(), "eight": claim_ms(at_once=8, repeat=15)}
         expect(Run.objects.filter(status="queued").count(), in_line + in_lanes)
