@@ -9,6 +9,7 @@ from agentflow import END, START, Graph, Review
 from agentflow.display import svg
 from agentflow.display.layout import arrange
 from agentflow.display.trace import Atlas
+from tests.support.matrix import rounds
 
 
 class State(TypedDict, total=False):
@@ -28,7 +29,7 @@ def overlaps(box, left, top, right, bottom):
     return across and top < box.y + box.height / 2 - 0.1 and bottom > box.y - box.height / 2 + 0.1
 
 
-@settings(max_examples=150, deadline=None, database=None)
+@settings(max_examples=rounds(150), deadline=None, database=None)
 @given(graphs())
 def test_no_box_covers_another_and_no_arrow_passes_through_one(graph):
     layout = arrange(*graph, {})

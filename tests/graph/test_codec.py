@@ -17,6 +17,7 @@ from pydantic import BaseModel, ConfigDict, Field, SecretStr
 from agentflow import InvalidGraph, InvalidState, runs
 from agentflow.graph.codec import Key, dumps, loads
 from tests.support.kit import flow, node
+from tests.support.matrix import rounds
 
 
 class Colour(enum.Enum):
@@ -205,7 +206,7 @@ TYPES = st.recursive(
 )
 
 
-@settings(max_examples=150, derandomize=True, database=None, deadline=None)
+@settings(max_examples=rounds(150), derandomize=True, database=None, deadline=None)
 @given(TYPES, st.data())
 def test_any_value_of_its_declared_type_comes_back_exactly(described, data):
     key, value = Key("value", described[0]), data.draw(described[1])

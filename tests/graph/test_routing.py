@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from agentflow import END, START, runs
 from agentflow.testing import assert_path
 from tests.support.kit import build, deploy, node, paid, pay
+from tests.support.matrix import rounds
 
 pytestmark = pytest.mark.django_db
 
@@ -76,7 +77,9 @@ def tables(draw):
     return {name: [following, *draw(more)] for name, following in zip(names, [*names[1:], END], strict=True)}
 
 
-@settings(max_examples=30, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(
+    max_examples=rounds(30), derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
 @given(tables(), st.lists(st.integers(0, 11), min_size=9, max_size=9), st.booleans())
 def test_a_run_walks_the_graph_as_a_plain_loop_would(table, dice, pausing):
     graph = build(*table, max_steps=8)

@@ -63,9 +63,9 @@ SLOW = (
 """These start first, in this order, so that no core is left alone with one at the end."""
 
 
-def rounds(full):
-    """How often to repeat a seeded or racing test: a third as often in the short matrix."""
-    return -(-full // 3) if os.environ.get("TEST_SHORT") else full
+def rounds(full, short=None):
+    """How often to repeat a seeded or racing test. Unless told, the short matrix does so a third as often."""
+    return (short or -(-full // 3)) if os.environ.get("TEST_SHORT") else full
 
 
 def installed_setups():

@@ -15,6 +15,7 @@ from agentflow.models import audience
 from agentflow.models.unanswerable import _without_jit, unanswerable
 from tests.inbox.flows import asking, refunds
 from tests.support.factories import UserFactory
+from tests.support.matrix import rounds
 
 pytestmark = pytest.mark.django_db
 GROUPS = ["a", "b", "c"]
@@ -59,7 +60,7 @@ def play(rng, name, people, groups, holders):
                     decided if is_open else may_read, is_open)  # fmt: skip
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(rounds(12)))
 def test_every_query_agrees_with_plain_sets(seed):
     rng, groups, holders = random.Random(seed), {}, set()
     for _ in range(rng.randint(2, 12)):
