@@ -61,16 +61,6 @@ def line(head: UUID, stop: str, *, before: UUID | None = None) -> list[Link]:
     return lines([head], stop, before=before)[head]
 
 
-def first(head: UUID) -> list[Link]:
-    """The way to a checkpoint that has no parent, and else nothing. It is planned far sooner than `line`."""
-    connection = connections[alias()]
-    columns = f"CAST(id AS text), NULL, {', '.join(Link._fields[2:])}"
-    with connection.cursor() as cursor:
-        key = head if connection.features.has_native_uuid_field else head.hex
-        cursor.execute(f"SELECT {columns} FROM agentflow_checkpoint WHERE id = %s AND parent_id IS NULL", [key])
-        return [Link._make(row) for row in cursor.fetchall()]
-
-
 def state_at(head: UUID) -> dict[str, Any]:
     return replay(_ways(_Change, [head], AT_SNAPSHOT, None)[head], {})
 

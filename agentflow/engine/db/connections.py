@@ -127,13 +127,13 @@ current_loan: ContextVar[Loan | None] = ContextVar("agentflow_loan", default=Non
 
 
 @contextmanager
-def in_line(tree: object) -> Iterator[None]:
+def in_line(tree: object, size: int = _WAITERS) -> Iterator[None]:
     """Surrounds a worker's wait for a tree's lock. Only a few threads wait in the database, on a connection."""
     loan = current_loan.get()
     if loan is None or not loan.is_taken or connections[alias()].in_atomic_block:
         yield
         return
-    line = pool.line(tree)
+    line = pool.line(tree, size)
     if not line.acquire(blocking=False):
         loan.give_back()
         line.acquire()

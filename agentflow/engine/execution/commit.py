@@ -2,25 +2,21 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import lru_cache
 from typing import Any, TypeVar
 
 from django.db import transaction
 
 from agentflow.engine import db
 from agentflow.engine.db.errors import Fenced
-from agentflow.engine.execution import siblings
 from agentflow.engine.execution.side_writes import Journal
 from agentflow.engine.execution.step_transaction import StepTransaction
 from agentflow.engine.state.drafts import Draft
 from agentflow.engine.state.visits import Visit
-from agentflow.engine.tree import checkpoints, effects, gathering, status
-from agentflow.engine.tree.transaction import Tree, fenced, patiently
-from agentflow.graph.codec import dumps
+from agentflow.engine.tree import checkpoints, effects, gathering, plain_commit, status
+from agentflow.engine.tree.transaction import Tree, fenced
 from agentflow.models import Checkpoint, Run
 
 T = TypeVar("T")
-_FENCE = "id = %s AND token = %s AND head_id = %s"
 
 
 def commit(visit: Visit, checkpoint: Draft, journal: Journal | None = None, *, can_undo: bool = False) -> Visit:
@@ -28,10 +24,10 @@ def commit(visit: Visit, checkpoint: Draft, journal: Journal | None = None, *, c
     run = visit.run
     is_plain = not (can_undo or (journal and journal.unwritten) or (run.join and gathering.growth(visit, checkpoint)))
     if checkpoint.is_event and is_plain:
+        if db.is_postgres() and not (checkpoint.completes and (run.parent_id is None or run.width)):
+            return _in_one_statement(visit, checkpoint)
         if run.parent_id is None and not checkpoint.completes:
-            return (_in_one_statement if db.is_postgres() else _in_two_statements)(visit, checkpoint)
-        if run.parent_id and db.is_postgres() and not (checkpoint.completes and run.width):
-            return _with_siblings(visit, checkpoint)
+            return _in_two_statements(visit, checkpoint)
     with fenced(run) as (tree, locked):
         if journal:
             journal.write(tree, locked)
@@ -66,35 +62,18 @@ def in_step_transaction(run: Run, step: StepTransaction, work: Callable[[], T], 
 
 def _in_one_statement(visit: Visit, checkpoint: Draft) -> Visit:
     run, fields = visit.run, _changed_fields(visit.run, checkpoint)
-    params = [*fields.values(), run.pk, run.token, run.head_id, dumps(checkpoint.row)]
-    for (pausing,) in patiently(lambda: db.query(_statement(tuple(fields), tuple(checkpoint.row)), params)):
-        return _moved(visit, checkpoint, {**fields, "pausing": pausing})
-    raise Fenced
-
-
-@lru_cache(maxsize=256)
-def _statement(fields: tuple[str, ...], row: tuple[str, ...]) -> str:
-    return f"""WITH own AS (UPDATE agentflow_run SET seq = seq + 1, {db.assignments(fields)}
-    WHERE {_FENCE} RETURNING seq, pausing),
-new AS (INSERT INTO agentflow_checkpoint (seq, {db.quoted(row)}) SELECT own.seq, {db.quoted(row)}
-    FROM own, json_populate_record(NULL::agentflow_checkpoint, %s))
-SELECT pausing FROM own"""
-
-
-def _with_siblings(visit: Visit, checkpoint: Draft) -> Visit:
-    run, fields = visit.run, _changed_fields(visit.run, checkpoint)
     if checkpoint.completes:
         ended = {"status": "completed", "ended_at": checkpoint.row["created_at"], "error": "", "traceback": ""}
         fields |= {**ended, "due": None, "leased": False, "token": run.token + 1}
-    if (pausing := siblings.commit(siblings.Change(run, fields, checkpoint.row))) is None:
-        raise Fenced
+    pausing = plain_commit.commit(plain_commit.Change(run, fields, checkpoint.row))
     return _moved(visit, checkpoint, {**fields, "pausing": pausing})
 
 
 def _in_two_statements(visit: Visit, checkpoint: Draft) -> Visit:
     run, runs, current = visit.run, db.table(Run), db.connection()
     fields = _changed_fields(run, checkpoint)
-    sql = f"UPDATE agentflow_run SET seq = seq + 1, {db.assignments(fields)} WHERE {_FENCE} RETURNING seq, pausing"
+    sql = f"""UPDATE agentflow_run SET seq = seq + 1, {db.assignments(fields)}
+    WHERE id = %s AND token = %s AND head_id = %s RETURNING seq, pausing"""
     params = [*runs.params(fields), *runs.params({"id": run.pk, "token": run.token, "head_id": run.head_id})]
     with nullcontext() if current.in_atomic_block else transaction.atomic(using=current.alias):
         found = db.query(sql, params, current)

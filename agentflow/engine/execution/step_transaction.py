@@ -123,7 +123,7 @@ class StepTransaction:
         """
         if self.is_sqlite or self._nested:
             return
-        line = pool.line(run.root_id, size=1)  # siblings in this process poll one at a time
+        line = pool.line(("polling", run.root_id), size=1)  # siblings in this process poll one at a time
         while not line.acquire(timeout=_PATIENCE * random.uniform(1, 2)):
             _give_way_if_needed(run, waits_for_thread=True)
         self._line = line

@@ -33,7 +33,9 @@ class Ready:
             sql = f"UPDATE agentflow_run SET {changes} WHERE id IN ({first}) RETURNING {{columns}}"
             return [(one[0], run) for one in dealt.items() for run in db.fetch_runs(sql, [*values, *self.params, *one])]
         # A range, since with `=` the planner may walk another index that gives the order, through all other turns.
-        sql = f"""WITH taken AS (SELECT id AS pk, its FROM unnest(%s::bigint[], %s::int[]) AS dealt (its, most),
+        # The subqueries hide the arrays' lengths, or it would plan the statement anew each time.
+        sql = f"""WITH taken AS (SELECT id AS pk, its
+            FROM unnest((SELECT %s::bigint[]), (SELECT %s::int[])) AS dealt (its, most),
             LATERAL (SELECT id FROM agentflow_run WHERE {self.where} AND turn BETWEEN its AND its
                 ORDER BY turn, {self.order} LIMIT most FOR NO KEY UPDATE SKIP LOCKED) first)
         UPDATE agentflow_run SET {changes} WHERE id = ANY(ARRAY(SELECT pk FROM taken))

@@ -3,16 +3,18 @@
 import os
 import threading
 from collections import OrderedDict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from uuid import UUID
 
+from agentflow.engine import db
 from agentflow.graph.codec import loads
 from agentflow.graph.state import Delta, State
 from agentflow.models import Checkpoint, Run, lineage
 from agentflow.models.lineage import Link
 
 ROW_WEIGHT = 300  # reading one more checkpoint costs about as much as reading this many more bytes
-_MAX_FRAMES, _MAX_BYTES, _READ_BACK = 1024, 64 * 1024 * 1024, 64
+_MAX_FRAMES, _MAX_BYTES, _READ_BACK, _WORTH_WARMING = 1024, 64 * 1024 * 1024, 64, 16 * 1024
 
 
 @dataclass(frozen=True)
@@ -64,10 +66,27 @@ def load(head: UUID | None, run: Run | None = None) -> Frame:
     if frame := cache.get(head):
         return frame
     origin = run.origin_id if run else None
-    is_first = run is not None and run.visit == 1 and not (run.parent_id or run.ancestor_id)
-    way = (lineage.first(head) if is_first else []) or lineage.line(head, lineage.AT_SNAPSHOT, before=origin)
+    way = lineage.line(head, lineage.AT_SNAPSHOT, before=origin)
     if not way:
         raise Checkpoint.DoesNotExist(f"Checkpoint {head} no longer exists.")
+    return _replayed(way, origin)
+
+
+def warm(claimed: list[Run]) -> None:
+    """Caches the first checkpoints of runs that have no other, in one query, and a far simpler one than `load`'s."""
+    origins = {run.head_id: run.origin_id for run in claimed if run.visit == 1 and run.head_id}
+    wanted = [head for head, origin in origins.items() if not cache.get(head) and (not origin or cache.get(origin))]
+    if not wanted:
+        return
+    sql = f"""SELECT CAST(id AS text), CAST(parent_id AS text), {", ".join(Link._fields[2:])} FROM agentflow_checkpoint
+    WHERE id IN ({", ".join(["%s"] * len(wanted))}) AND snapshot IS NULL AND length(delta) < {_WORTH_WARMING}"""
+    with suppress(Exception):  # the run's own thread then meets it
+        for link in map(Link._make, db.query(sql, [db.table(Checkpoint).param("id", head) for head in wanted])):
+            if (origin := origins[UUID(link.id)]) == (link.parent_id and UUID(link.parent_id)):
+                cache.put(_replayed([link], origin))
+
+
+def _replayed(way: list[Link], origin: UUID | None) -> Frame:
     if way[0].snapshot is None and way[0].parent_id is not None:
         state = cache.put(load(origin)).state
         for link in way:

@@ -14,6 +14,7 @@ from agentflow.engine import db
 from agentflow.engine.db import prepared
 from agentflow.engine.db.connections import borrowed, close, pool
 from agentflow.engine.queue import broker, claims
+from agentflow.engine.state import loading
 from agentflow.engine.worker import process, sweeper
 from agentflow.engine.worker.worker_lease import WorkerLease
 from agentflow.models import Run
@@ -123,6 +124,7 @@ class Shift:
             return False
         sweeper.unblock_for_shift(room)
         runs = claims.claim(room, queue=self._queue)
+        loading.warm(runs)
         for run in runs:
             if self._would_share_blame(run):
                 claims.hand_back(run, delay=random.uniform(0.1, 1))

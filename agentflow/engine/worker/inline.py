@@ -18,6 +18,7 @@ from agentflow.engine.execution.context import current_step
 from agentflow.engine.execution.driver import drive
 from agentflow.engine.execution.lease import Lease
 from agentflow.engine.queue import broker, claims, lines
+from agentflow.engine.state import loading
 from agentflow.engine.waits import questions
 from agentflow.engine.worker import mail
 from agentflow.engine.worker.keeper import keeper
@@ -134,6 +135,7 @@ class _Driver:
 
     def _work(self, claimed: list[Run] | None) -> None:
         while claimed := claimed or claims.claim_in_tree(self._run.root_id):
+            loading.warm(claimed)
             run, shared = claimed.pop(), self.shared
             lease = (
                 _ReportingLease(run, self._report, shared=shared)
