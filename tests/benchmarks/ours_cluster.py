@@ -139,8 +139,9 @@ def mostly_waiting(url, count):
         _batch(db, flows.sleeper, {"seconds": 0.1}, WARM_RUNS * count)
         while True:
             workloads.let_workers_rest()
-            started = start_together(flows.sleeper, {"seconds": WAITING_SECONDS}, WAITING_RUNS * count)
-            start, own, busy = now(), meters.cpu_seconds(clusters), meters.busy_seconds()
+            with transaction.atomic():  # the clock starts before any worker can
+                started = start_together(flows.sleeper, {"seconds": WAITING_SECONDS}, WAITING_RUNS * count)
+                own, busy, start = meters.cpu_seconds(clusters), meters.busy_seconds(), now()
             wait_for_all(db)
             seconds, own, busy = now() - start, meters.cpu_seconds(clusters) - own, meters.busy_seconds() - busy
             expect(sum(final_state(run)["at"] > start for run in started), len(started))
