@@ -86,7 +86,7 @@ def ids(scoped):
 @pytest.fixture
 def people():
     everything = {"permissions": EVERY_PERMISSION, "groups": ["managers"]}
-    users = [
+    return [
         *(UserFactory(username=name, permissions=[name]) for name in EVERY_PERMISSION),
         UserFactory(username="nobody", is_staff=True),
         UserFactory(username="assignee", groups=["managers"]),
@@ -94,15 +94,19 @@ def people():
         UserFactory(username="inactive", is_active=False, **everything),
         SuperuserFactory(username="superuser"),
     ]
+
+
+@pytest.fixture
+def people(users):
     return {"anonymous": Api(), **{user.username: Api(user) for user in users}}
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.method} {case.path} {case.allowed[-1]}")
-def test_a_route_admits_only_those_with_its_permission(case, ids, people, settings):
+def test_a_route_admits_only_those_with_its_permission(case, ids, users, settings):
     settings.AUTHENTICATION_BACKENDS = ["django.contrib.auth.backends.AllowAllUsersModelBackend"]
     path, before, found = case.path.format(**ids), every_row(), {}
-    for name, api in people.items():
-        api = Api(api.user)
+    for user in [None, *users]:
+        name, api = user.username if user else "anonymous", Api(user)
         with transaction.atomic():
             response = api.stream(path) if case.method == "STREAM" else api.send(case.method, path, case.body)
             found[name] = response.status_code

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from django.contrib.auth.models import User
 from django.core.management import call_command
-from django.db import transaction
+from django.db import connection, transaction
 from django.db.models import Q
 from django.test import Client
 from django.urls import reverse
@@ -20,6 +20,7 @@ from tests.bank.models import Ledger
 from tests.released import flows, reading, rows
 from tests.released.stories import STORIES, approve_what_is_open, first_run
 from tests.support.cluster import Cluster
+from tests.support.matrix import rounds
 from tests.support.waiting import wait_until
 
 
@@ -74,6 +75,12 @@ def status_of(client, address):
     return response.status_code
 
 
+def some_keys(model):
+    """All of them, except that the short matrix takes a third on PostgreSQL."""
+    keys = list(model.objects.order_by("pk").values_list("pk", flat=True))
+    return keys if connection.vendor == "sqlite" else keys[: rounds(len(keys))]
+
+
 @transaction.atomic
 def visit_pages():
     """Each address with its status. The sessions and the superuser are rolled back."""
@@ -81,10 +88,10 @@ def visit_pages():
     root.force_login(User.objects.create(username="root", is_staff=True, is_superuser=True))
     visits = [(root, reverse(f"admin:agentflow_{page}")) for page in ("run_changelist", "run_graphs")]
     visits += [(root, reverse(f"agentflow:api-{page}")) for page in ("runs", "tags", "graphs")]
-    for pk in Run.objects.values_list("pk", flat=True):
+    for pk in some_keys(Run):
         pages = ("admin:agentflow_run_change", "agentflow:api-run", "agentflow:api-history", "agentflow:api-events")
         visits += [(root, reverse(page, args=[pk])) for page in pages]
-    visits += [(root, reverse("agentflow:api-checkpoint", args=[one.pk])) for one in Checkpoint.objects.all()]
+    visits += [(root, reverse("agentflow:api-checkpoint", args=[pk])) for pk in some_keys(Checkpoint)]
     for user in User.objects.filter(username__in=["ben", "cfo"]):
         client = Client(SERVER_NAME="localhost")
         client.force_login(user)

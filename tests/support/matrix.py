@@ -44,8 +44,9 @@ SHORT = {
 FULL_ONLY = (
     "tests/chaos/test_chaos.py::test_the_chaos_command_fails_without_the_fence",
     "tests/release/test_install.py::test_a_refund_is_approved_in_the_inbox_and_paid_by_a_worker[git_url]",
+    "tests/test_growth.py::test_each_undo_reads_no_more_in_a_long_run[fresh statistics]",
 )
-"""Each takes about a minute, and repeats a test that the short matrix keeps with one thing changed."""
+"""Each is slow, and repeats a test that the short matrix keeps with one thing changed."""
 
 SLOW = (
     "tests/release/",
@@ -59,6 +60,9 @@ SLOW = (
     "tests/engine/tree/races/",
     "tests/agents/test_over_http.py",
     "tests/released/",
+    "tests/api/test_servers.py",
+    "tests/test_growth.py",
+    "tests/engine/test_random_undo.py",
 )
 """These start first, in this order, so that no core is left alone with one at the end."""
 
