@@ -84,7 +84,7 @@ def ids(scoped):
 
 
 @pytest.fixture
-def people():
+def users():
     everything = {"permissions": EVERY_PERMISSION, "groups": ["managers"]}
     return [
         *(UserFactory(username=name, permissions=[name]) for name in EVERY_PERMISSION),
