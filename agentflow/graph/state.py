@@ -208,6 +208,10 @@ class Writer:
                 value = host.call(key.reducer, key.decode(old, self._load), value)
             self._reduced[name] = value
 
+    def reduced_so_far(self) -> Delta:
+        keys = self._codec.keys
+        return Delta(set={name: keys[name].encode(value, self._load) for name, value in self._reduced.items()})
+
     def finish(self) -> Delta:
         delta = self._delta
         for name, value in self._reduced.items():

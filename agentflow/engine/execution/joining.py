@@ -1,9 +1,10 @@
 """Brings finished children's updates back into their parent, in one `join` checkpoint."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 from uuid import UUID
 
+from agentflow.conf import setting
 from agentflow.engine.execution import commit
 from agentflow.engine.state import compatibility, drafts, edit_rules, loading, visits
 from agentflow.engine.state.visits import Visit
@@ -20,6 +21,7 @@ from agentflow.models.lineage import Link
 from agentflow.models.run import JOIN
 
 Line = list[tuple[Link, Delta]]
+_FIRST_READ, _READ_BYTES = 4, 4 * 1024 * 1024
 
 
 def merge(visit: Visit) -> Visit:
@@ -36,14 +38,12 @@ def merge(visit: Visit) -> Visit:
         return visit.on(parent)
     if set(structures) != {run.structure_id}:
         compatibility.check_children(run)
-    ways = lineage.lines(heads, lineage.AT_INPUT)
-    lines = [edit_rules.parsed(ways[head]) for head in heads]
-    writer = visit.writer()
-    manual = {name for line in lines for name in edit_rules.set_by_hand(line[1:])}
+    writer, manual = visit.writer(), set[str]()
+    lines = _read(visit, heads, writer, manual)
     if run.phase == JOIN:
         guarded = _merge_branches(visit, lines, writer, manual)
     else:
-        guarded = _merge_subgraph(visit, lines[0], writer)
+        guarded = _merge_subgraph(visit, next(lines), writer)
         manual = {ours for theirs, ours in plan.gives(plan.node(run.node)).items() if theirs in manual}
     delta = writer.finish()
     delta.guards = [name for name in plan.codec.stored if name in guarded]
@@ -57,7 +57,23 @@ def merge(visit: Visit) -> Visit:
     return commit.commit(visit, drafts.draft(visit, "join", node, delta, state, way))
 
 
-def _merge_branches(visit: Visit, lines: list[Line], writer: Writer, manual: set[str]) -> set[str]:
+def _read(visit: Visit, heads: Sequence[UUID], writer: Writer, manual: set[str]) -> Iterator[Line]:
+    """A few megabytes at a time, so that a join which grows past the limit is refused before the rest is read."""
+    count, unchecked = _FIRST_READ, 0
+    while some := heads[:count]:
+        if unchecked > setting("MAX_STATE_BYTES"):
+            visits.changed(visit, writer.reduced_so_far())
+            unchecked = 0
+        ways, heads = lineage.lines(some, lineage.AT_INPUT), heads[count:]
+        size = sum(len(link.delta) for way in ways.values() for link in way)
+        count, unchecked = max(len(some) * _READ_BYTES // size, 1), unchecked + size
+        for head in some:
+            line = edit_rules.parsed(ways.pop(head))
+            manual.update(edit_rules.set_by_hand(line[1:]))
+            yield line
+
+
+def _merge_branches(visit: Visit, lines: Iterator[Line], writer: Writer, manual: set[str]) -> set[str]:
     plan = visit.plan
     split = plan.split(visit.run.node)
     settled: dict[str, tuple[Any, str]] = {}

@@ -28,8 +28,8 @@ from agentflow.models.limits import Line, Place
 
 _MOST_CALLED, _CALL_LASTS, _SOON, _SERVED_AT_ONCE = 100, 5.0, 0.25, 100
 _WAITING = "wait = 'limit' AND due IS NULL AND wait_key = %s AND status = 'queued' AND held_by_id IS NULL"
-_CALLED = f"""due = %s, turn = {turns.FRONT}, wait = '',
-reason = CASE WHEN phase = 'undo' THEN 'Undoing ' || node ELSE '' END"""
+_LET_GO = "due = %s, wait = '', reason = CASE WHEN phase = 'undo' THEN 'Undoing ' || node ELSE '' END"
+_CALLED = f"{_LET_GO}, turn = {turns.FRONT}"
 
 
 def needed(limits: Iterable[Limit], state: Mapping[str, Any]) -> list[Line]:
@@ -156,7 +156,7 @@ def follow_code(limits: Mapping[str, Limit]) -> None:
 
 def _dismiss(line: str) -> None:
     waiters = f"SELECT id FROM agentflow_run WHERE {_WAITING}" + " FOR NO KEY UPDATE SKIP LOCKED" * db.is_postgres()
-    sql = f"UPDATE agentflow_run SET due = %s, turn = 0, wait = '' WHERE id IN ({waiters}) RETURNING queue"
+    sql = f"UPDATE agentflow_run SET {_LET_GO}, turn = 0 WHERE id IN ({waiters}) RETURNING queue"
     _wake(queue for (queue,) in db.query(sql, [time.time(), line]))
 
 

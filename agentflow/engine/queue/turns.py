@@ -14,14 +14,13 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from agentflow.models import Run
-from agentflow.models.run import PLAIN_RANK
 
 T = TypeVar("T")
 HIGHEST_PRIORITY = 100
 SHARES = 1 << 22
 _PRIORITY_STEP = SHARES << 32
 _NONE = 1 << 62
-_REMEMBERED_LANES = 64
+_REMEMBERED = 64
 
 USUAL = "rank + CASE WHEN steps = 0 AND depth = 0 THEN 1 ELSE 0 END"
 FRONT = f"rank / {SHARES} * {SHARES}"
@@ -93,13 +92,14 @@ class _Ahead:
 class Rota:
     """Remembers who went last. What it has forgotten it draws by lot, so that nobody is passed over for good."""
 
-    lane: int = field(default_factory=lambda: _floor(PLAIN_RANK, SHARES) + random.getrandbits(32) * SHARES)
+    lanes: list[int] = field(default_factory=list)
+    """The last lane of each priority, the latest last."""
     shares: list[int] = field(default_factory=list)
     """The last turn of each recent lane."""
 
     def serve(self, count: int, look: Look, take: Callable[[Counter[int]], list[tuple[int, T]]]) -> list[T]:
         """`take` is told how many to take of each turn, and returns what it got, each with its turn."""
-        ahead, served = _Ahead(look, self.lane, 2 * count + 2), list[T]()
+        ahead, served = _Ahead(look, self.lanes[-1] if self.lanes else 1, 2 * count + 2), list[T]()
         while dealt := Counter(turn for _ in range(count - len(served)) if (turn := self._deal(ahead))):
             taken = take(dealt)
             ahead.spent.update(dealt - Counter(turn for turn, _ in taken))
@@ -110,18 +110,16 @@ class Rota:
         if (top := ahead.first(1)) == _NONE:
             return None
         level = _floor(top, _PRIORITY_STEP)
-        turn = ahead.first(level + self.lane % _PRIORITY_STEP + SHARES)
-        turn = turn if turn < level + _PRIORITY_STEP else top
-        self.lane = _floor(turn, SHARES)
-        return turn if turn == self.lane else self._share_in_lane(ahead, turn)
-
-    def _share_in_lane(self, ahead: _Ahead, lowest: int) -> int:
-        end = self.lane + SHARES
-        if ahead.first(lowest + 1) >= end:
-            return lowest
-        others = [turn for turn in self.shares if not self.lane <= turn < end]
-        last = next((turn for turn in self.shares if self.lane <= turn < end), random.randrange(self.lane, end))
-        turn = ahead.first(last + 1)
-        turn = turn if turn < end else lowest
-        self.shares = [*others[1 - _REMEMBERED_LANES :], turn]
+        turn, self.lanes = _next_in(range(level, level + _PRIORITY_STEP), SHARES, top, self.lanes, ahead)
+        lane = _floor(turn, SHARES)
+        if turn != lane and ahead.first(turn + 1) < lane + SHARES:
+            turn, self.shares = _next_in(range(lane, lane + SHARES), 1, turn, self.shares, ahead)
         return turn
+
+
+def _next_in(span: range, step: int, lowest: int, lasts: list[int], ahead: _Ahead) -> tuple[int, list[int]]:
+    """The turn that follows the last one served in this span, going round; and what to remember."""
+    last = next((one for one in lasts if one in span), None) or random.randrange(span.start, span.stop, step)
+    turn = ahead.first(last + step)
+    turn = turn if turn in span else lowest
+    return turn, [*[one for one in lasts if one not in span][1 - _REMEMBERED :], _floor(turn, step)]

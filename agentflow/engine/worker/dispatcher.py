@@ -124,12 +124,15 @@ class Shift:
             return False
         sweeper.unblock_for_shift(room)
         runs = claims.claim(room, queue=self._queue)
-        loading.warm(runs)
-        for run in runs:
-            if self._would_share_blame(run):
+        starting: list[Run] = []
+        for run in runs:  # all are handed back before any starts, since that one may kill the process
+            if self._would_share_blame(run, starting):
                 claims.hand_back(run, delay=random.uniform(0.1, 1))
             else:
-                WorkerLease(run, self).start()
+                starting.append(run)
+        loading.warm(starting)
+        for run in starting:
+            WorkerLease(run, self).start()
         self._note_crowding(len(runs) == room > 1)
         return bool(runs)
 
@@ -139,11 +142,12 @@ class Shift:
             self._asked_for_help = time.monotonic()
             broker.send(self._queue)
 
-    def _would_share_blame(self, run: Run) -> bool:
+    def _would_share_blame(self, run: Run, starting: list[Run]) -> bool:
         """A step that kills its process takes its neighbours with it. So a last attempt has none that has crashed."""
         if not (run.crashes and run.leased):
             return False
-        crashes = [count for one in [*self.in_flight] if (count := one.watch.run.crashes)]
+        neighbours = [*starting, *(one.watch.run for one in [*self.in_flight])]
+        crashes = [one.crashes for one in neighbours if one.crashes]
         return bool(crashes) and setting("MAX_CRASHES") - 1 in (run.crashes, *crashes)
 
     def turn_is_over(self, lease: WorkerLease) -> bool:

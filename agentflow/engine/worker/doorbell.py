@@ -14,7 +14,7 @@ from agentflow.engine.db.connections import close
 from agentflow.engine.queue import broker
 
 logger = logging.getLogger("agentflow")
-RETRY_AFTER = 5.0
+RETRY_AFTER = 2.0
 # Deleting it acknowledges it beforehand, which our messages can bear.
 _TAKE = """DELETE FROM django_q_ormq WHERE id = (SELECT id FROM django_q_ormq
 WHERE id = ANY(%s) AND key = %s AND lock <= %s LIMIT 1 FOR UPDATE SKIP LOCKED) RETURNING payload"""
@@ -49,7 +49,7 @@ class Doorbell:
             self._hang_up()
             return
         current.connection.add_notify_handler(lambda ring: self._heard.append(int(ring.payload)))
-        current.connection.execute(f"LISTEN {broker.CHANNEL}")
+        current.connection.execute(f"LISTEN {broker.CHANNEL}; SET application_name = 'agentflow listener'")
 
     def _take(self) -> dict[str, Any] | None:
         with self._connection.cursor() as cursor:

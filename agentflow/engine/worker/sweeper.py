@@ -58,7 +58,7 @@ def _repeat(duty: Callable[[], float], sleep: Callable[[float], None]) -> None:
 
 def _serve_lines() -> float:
     """Code with no limits has only to tidy up after code that had some."""
-    return min(max(lines.serve_due() - time.time(), 0), TICK if known_limits() else 60)
+    return min(max(lines.serve_due() - time.time(), 0), 2 * TICK if known_limits() else 60)
 
 
 def _end_lapsed_sessions() -> float:

@@ -1,6 +1,7 @@
 """The stated limits, and how storage and work grow."""
 
 from decimal import Decimal
+from typing import Annotated
 
 import pytest
 from django.apps import apps
@@ -150,6 +151,14 @@ def test_branches_stop_once_their_join_is_certain_to_be_too_large(settings, limi
     settings.AGENTFLOW = {}
     assert runs.advance(runs.retry(run)).status == "completed"
     assert sorted(ran) == list(range(20))
+
+
+def test_a_join_through_a_reducer_of_the_hosts_stops_reading_once_it_is_too_large(settings, monkeypatch):
+    settings.AGENTFLOW, reduced = {"MAX_STATE_BYTES": 35_000}, []
+    monkeypatch.setattr("agentflow.engine.execution.joining._READ_BYTES", 20_000)
+    state = state_of(items=list[int], item=int, text=Annotated[str, lambda old, new: reduced.append(1) or old + new])
+    run = runs.invoke(each(sets("fetch", text=KB * 10), state=state), {"items": list(range(20))})
+    assert (run.status, len(reduced)) == ("failed", 3) and "MAX_STATE_BYTES" in run.error
 
 
 def test_once_results_are_written_once_each_and_hide_the_run_from_format_1(transactional_db):

@@ -35,6 +35,16 @@ def test_lanes_take_turns(at_once):
     assert Counter(run.lane for run in order(6, at_once)) == {"big": 4, "": 2}
 
 
+def test_urgent_runs_in_between_do_not_reset_the_turns_of_the_rest():
+    graph, served = flow("a"), Counter()
+    for lane in "abc" * 6:
+        runs.start(graph, lane=lane)
+    for _ in range(6):
+        runs.start(graph, priority=5, lane="urgent")
+        served.update(run.lane for run in order(2))
+    assert served == {"urgent": 6, "a": 2, "b": 2, "c": 2}
+
+
 def test_a_lane_with_many_graphs_gets_no_more_than_one_with_one():
     graphs = [flow("a", name=f"flow{number}") for number in range(4)]
     for graph in graphs * 3:
