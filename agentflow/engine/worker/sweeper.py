@@ -98,7 +98,7 @@ class Sweeper:
             lines.follow_code(known_limits())
             block_waiting()
             self._has_checked_waiting = True
-        started = time.monotonic()
+        started = time.thread_time()  # not the clock, or a stall would buy a long sleep
         found = list(blocked_but_fitting(Run.objects.all(), self._misfits))
         _fitting.clear()
         for run in found:
@@ -107,7 +107,7 @@ class Sweeper:
                 self._woke_for = None
             else:
                 free(run)
-        return max(_UNBLOCK_EVERY, 20 * (time.monotonic() - started))
+        return max(_UNBLOCK_EVERY, 20 * (time.thread_time() - started))
 
 
 def unblock_for_shift(count: int) -> None:
