@@ -5,13 +5,15 @@ from dataclasses import dataclass
 
 from agentflow.conf import setting
 from agentflow.engine.queue.claims import earliest_due
+from agentflow.graph.registry import known_limits
 from agentflow.models.stall import Stall
+from agentflow.models.usage import unserved
 
 
 @dataclass(frozen=True)
 class Health:
     overdue: float
-    """Seconds that the oldest due run has waited for a worker, or 0."""
+    """Seconds that the oldest due run has waited for a worker, or 0. A limit's waiter counts once it has room."""
     queue: str = ""
     """That run's, or "" for the default cluster."""
     stall: Stall | None = None
@@ -33,6 +35,9 @@ class Health:
 
 def health() -> Health:
     now = time.time()
-    oldest, queue = min(((due, queue) for queue, due in earliest_due().items()), default=(now, ""))
+    waits = [(due, queue) for queue, due in earliest_due().items()]
+    if known_limits() and (line := unserved().first()):
+        waits.append((line.due, ""))
+    oldest, queue = min(waits, default=(now, ""))
     stall = Stall.objects.filter(until__gt=now).order_by("is_step", "since").first()
     return Health(max(0.0, now - oldest), queue, stall)

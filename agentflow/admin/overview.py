@@ -13,7 +13,7 @@ from django.utils.translation import gettext as _
 from django.views.decorators.http import require_safe
 
 from agentflow import access
-from agentflow.admin import schedules
+from agentflow.admin import limits, schedules
 from agentflow.admin.alerts import alerts
 from agentflow.admin.common import needs
 from agentflow.admin.starting import startable
@@ -59,13 +59,14 @@ def graphs(request: HttpRequest) -> HttpResponse:
     context: dict[str, Any] = {**alerts(request.user), "title": _("Overview"), "summaries": summaries}
     if name and not summaries:
         raise Http404
+    context["limits"] = limits.summary(request.user, name)
     if name:
         context |= {
             "title": words.label(name),
             "summary": summaries[0],
             "schedule": schedules.summary(request.user, name),
             "nodes": _figures(visible.filter(graph=name)),
-            "limits": {"runs": words.number(LATEST_RUNS), "steps": words.number(MOST_STEPS)},
+            "sample": {"runs": words.number(LATEST_RUNS), "steps": words.number(MOST_STEPS)},
             "drawing": svg.draw(GRAPHS[name].to_json(), fit=True) if name in GRAPHS else None,
         }
     return sites.render(request, "admin/agentflow/overview.html", context)

@@ -11,7 +11,7 @@ from django.utils.translation import gettext as _
 from django.views.decorators.http import require_safe
 
 from agentflow import access
-from agentflow.admin import controls, sending, timeline
+from agentflow.admin import controls, limits, sending, timeline
 from agentflow.admin.alerts import alerts
 from agentflow.admin.common import find, name_of, needs, thread_name, url
 from agentflow.admin.story import Story
@@ -166,7 +166,7 @@ def _places(request: HttpRequest, run: Run, activity: list[timeline.Happening]) 
     backing_off = [one.pk for one in shown if one.error and one.status in MOVING]
     retries = Event.objects.filter(root=run.pk, run__in=backing_off, kind="retry").order_by("-seq")[:100]
     left = {event.run_id: event.data.get("attempts_left") for event in reversed(retries)}
-    places = []
+    places, in_line = [], limits.awaited(shown)
     for one in shown:
         pending = asked.get(one.pk)
         emitted = (each for each in activity if each.event.kind == "custom" and each.event.run_id == one.pk)
@@ -177,6 +177,7 @@ def _places(request: HttpRequest, run: Run, activity: list[timeline.Happening]) 
                 "path": "" if one.node.startswith("__") else one._path(one.node),
                 "item": one.position + 1 if one.role == "map" else None,
                 "pending": pending,
+                "limit": in_line.get(one.pk),
                 "review_url": sites.link("agentflow:review", pending.pk) if pending and pending.pk in mine else "",
                 "attempts_left": left.get(one.pk),
                 "due_in": words.span(one.due - time.time()) if one.due and one.due > time.time() + 1 else "",
@@ -184,7 +185,8 @@ def _places(request: HttpRequest, run: Run, activity: list[timeline.Happening]) 
                 "may_edit": one.parent_id is not None and not run.released and _is_editable(one),
             }
         )
-    return {"shown": places, "more": ends.count() - len(shown)}
+    more = ends.count() - len(shown)
+    return {"shown": places, "more": more, "in_line": limits.branches_in_line(run) if more > 0 else []}
 
 
 def _spend(run: Run) -> dict[str, Any] | None:

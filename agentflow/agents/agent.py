@@ -14,7 +14,7 @@ from typing import Annotated, Any
 from pydantic import Field, ValidationError
 from typing_extensions import TypedDict
 
-from agentflow import END, START, Context, Graph, InvalidGraph, Recover, StepLimitExceeded, append
+from agentflow import END, START, Context, Graph, InvalidGraph, Limit, Recover, StepLimitExceeded, append
 from agentflow.agents.llm import Llm, estimate, model_retry, read_price
 from agentflow.agents.messages import Call, Message, Outcome, as_text, feedback, result_of, turns_taken
 from agentflow.agents.output import ANSWER_TOOL, NoAnswer, Output
@@ -57,6 +57,7 @@ class Agent(Graph):
         output: Any = str,
         max_turns: int = 20,
         price: tuple[Any, Any] | None = None,
+        limits: Iterable[Limit] = (),
         **graph_options: Any,
     ) -> None:
         if isinstance(max_turns, bool) or not isinstance(max_turns, int) or max_turns < 1:
@@ -65,7 +66,7 @@ class Agent(Graph):
             raise InvalidGraph(f"Agent {name!r}: instructions must be text, or a function of ctx that returns text.")
         self._spec = _Spec(
             name=name,
-            llm=Llm(model, read_price(price)),
+            llm=Llm(model, read_price(price)).also_under(limits),
             instructions=instructions,
             tools=tuple(map(Tool, tools)),
             output=output,
@@ -102,9 +103,9 @@ class _Loop:
     def build(self, graph: Graph) -> Graph:
         options = self._spec.options
         on_error = partial(self._recover, options.get("on_error")) if self._is_tool else None
-        retry = model_retry(options.get("retry"))
+        retry, limits = model_retry(options.get("retry")), self._spec.llm.limits
         graph.add("prompt", self._prompt)
-        graph.add("model", self._model, atomic=False, cost=estimate, retry=retry, on_error=on_error)
+        graph.add("model", self._model, atomic=False, cost=estimate, retry=retry, on_error=on_error, limits=limits)
         graph.add("check", self._check)
         graph.edge(START, "prompt", "model")
         graph.route("model", self._after_model, {"answered": END, "goes on": "check"})
@@ -181,17 +182,17 @@ class _Loop:
 
 
 def _callee(tool: Tool, caller: _Spec) -> Callee:
-    target = tool._target
+    target, limits = tool._target, tool._options.get("limits")
     if isinstance(target, OrmRetriever):
-        return target._callee(caller.llm, caller.options_for_tools)
+        return target._callee(caller.llm.also_under(limits), caller.options_for_tools)
     if isinstance(target, Agent):
-        text = target._spec.instructions
-        return _sub_agent(target._spec, f"Hands a task to the agent {target.name}. {_opening(text)}".strip())
+        spec = replace(target._spec, llm=target._spec.llm.also_under(limits))
+        return _sub_agent(spec, f"Hands a task to the agent {target.name}. {_opening(spec.instructions)}".strip())
     if isinstance(target, Skill):
         spec = replace(
             caller,
             name=tool.name,
-            llm=caller.llm.or_instead(target._model),
+            llm=caller.llm.or_instead(target._model).also_under(limits),
             instructions=target._full_instructions(),
             tools=target._permitted_tools(),
             output=str,

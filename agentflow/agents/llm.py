@@ -1,6 +1,6 @@
 """One call to a language model, and what it costs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal, InvalidOperation
 from typing import TYPE_CHECKING, Any, Self
@@ -59,11 +59,17 @@ def estimate(messages: list[Message]) -> Decimal:
 
 @dataclass(frozen=True)
 class Llm:
-    """A model and its price. A borrowed price is another model's, and applies only if this one's is unknown."""
+    """A model, its price and its limits. A borrowed price is another's, and applies only if this one's is unknown."""
 
     model: Any = None
     price: Price | None = None
     price_is_borrowed: bool = False
+    limits: tuple[Any, ...] = ()
+
+    def also_under(self, limits: Any) -> Self:
+        """Takes what a step's `limits` does. They are checked with the graph."""
+        is_list = isinstance(limits, Iterable) and not isinstance(limits, str)
+        return replace(self, limits=(*self.limits, *(limits if is_list else [limits]))) if limits else self
 
     def or_instead(self, model: Any) -> Self:
         return self if model is None else replace(self, model=model, price_is_borrowed=True)

@@ -135,7 +135,8 @@ class OrmRetriever:
 
         graph = Graph(self._tool_name, _State, on_error=report_failure, **options)
         graph.add("ask", ask)
-        graph.add("model", model, atomic=False, cost=estimate, retry=model_retry(options.get("retry")))
+        retry = model_retry(options.get("retry"))
+        graph.add("model", model, atomic=False, cost=estimate, retry=retry, limits=llm.limits)
         graph.add("query", query, atomic=False)
         graph.edge(START, "ask", "model")
         graph.route("model", unless_done("query"), ["query", END])

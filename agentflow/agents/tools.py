@@ -88,6 +88,7 @@ class BoundTool:
         if isinstance(options.get("approval"), Review):
             options["approval"] = _reported(options["approval"], tool.name)
         if isinstance(callee.action, Graph):
+            options.pop("limits", None)  # they are on its model calls
             options |= {"takes": {name: name for name in self.parameters.types}, "gives": {"_outcome": "_outcome"}}
         else:
             options["on_error"] = partial(_recover, options.get("on_error"), options.get("atomic", True))

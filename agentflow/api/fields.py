@@ -31,6 +31,13 @@ class Flag(serializers.BooleanField):
         return data
 
 
+class Whole(serializers.IntegerField):
+    def to_internal_value(self, data: Any) -> int:
+        if type(data) is not int:
+            self.fail("invalid")
+        return data
+
+
 class Choice(Text):
     """One of some names. `component` names the set in the OpenAPI schema."""
 

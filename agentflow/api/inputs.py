@@ -10,7 +10,7 @@ from django.http import QueryDict
 from rest_framework import serializers
 
 from agentflow.api.errors import MOST_FAULTS, invalid
-from agentflow.api.fields import Choice, Flag, Json, Match, Object, Text, When
+from agentflow.api.fields import Choice, Flag, Json, Match, Object, Text, When, Whole
 from agentflow.errors import InvalidState, _suggest
 from agentflow.graph.plan import Plan
 from agentflow.models import PendingResponse, Run
@@ -54,6 +54,8 @@ class Start(Input):
     thread = Text(max_length=200, **_OPTIONAL)
     if_busy = Choice("IfBusy", ("reject", "join", "enqueue", "replace"), default="reject")
     at = When(**_OPTIONAL, help_text="When to start: an ISO 8601 time or duration, or a number of seconds from now.")
+    priority = Whole(min_value=-100, max_value=100, **_OPTIONAL, help_text="Higher goes first. The default is 0.")
+    lane = Text(max_length=100, allow_blank=True, **_OPTIONAL, help_text="At equal priority, lanes take turns.")
 
 
 class Resume(Input):

@@ -129,6 +129,8 @@ class Run(RunReceipt):
     parent = UUIDField(source="parent_id", allow_null=True)  # type: ignore[assignment]
     spent = Amount()
     started_by = Username(allow_null=True)
+    priority = IntegerField()
+    lane = CharField()
     created_at = Moment()
     ended_at = Moment(allow_null=True)
 

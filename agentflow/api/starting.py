@@ -20,6 +20,9 @@ def start(user: Any, given: dict[str, Any], idempotency_key: str | None) -> tupl
     name, thread, if_busy = given["graph"], given.get("thread"), given["if_busy"]
     if if_busy == "replace":
         require(user, "change_run", "Replacing a run")
+    priority, lane = given.get("priority") or 0, given.get("lane") or ""
+    if priority or lane:
+        require(user, "change_run", "Setting a priority" if priority else "Setting a lane")
     values = _input(name, given.get("input"))
     try:
         # The verb holds the thread's lock until this ends, so nothing can slip in between it and the checks.
@@ -32,6 +35,8 @@ def start(user: Any, given: dict[str, Any], idempotency_key: str | None) -> tupl
                 idempotency_key=idempotency_key,
                 if_busy=if_busy,
                 at=given.get("at"),
+                priority=priority,
+                lane=lane,
             )
             created: bool = vars(run)["_created"]
             if not created:

@@ -178,6 +178,7 @@ def _node(node: Mapping[str, Any], path: str, box: Box, inner: _Drawing | None, 
         title.append(ngettext("%d undone", "%d undone", undone) % undone)
     elif node["data"].get("undo"):
         title.append(_("can be undone"))
+    title += [_("limit %s") % name for name in node["data"].get("limits", ())]
     middle, icon = _HEADER / 2 if inner else box.height / 2, _icon(node)
     parts = [
         f"<title>{_text(', '.join(title))}</title>",

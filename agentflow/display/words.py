@@ -51,3 +51,20 @@ def span(seconds: float) -> str:
     if minutes < 24 * 60:
         return _("%(hours)d h %(minutes)d min") % {"hours": minutes // 60, "minutes": minutes % 60}
     return _("%(days)d d %(hours)d h") % {"days": minutes // (24 * 60), "hours": minutes // 60 % 24}
+
+
+def period(seconds: float) -> str:
+    """In the largest unit that needs no rounding."""
+    for unit, text in ((86400, _("%s d")), (3600, _("%s h")), (60, _("%s min"))):
+        if seconds % unit == 0:
+            return text % number(int(seconds // unit))
+    return _("%s s") % number(Decimal(str(seconds)).normalize())
+
+
+def bound(size: int, per: float | None, *, is_keyed: bool) -> str:
+    """What a limit's rate or concurrency allows."""
+    if per is None:
+        text = _("%(size)s at once for each key") if is_keyed else _("%(size)s at once")
+    else:
+        text = _("%(size)s in %(period)s for each key") if is_keyed else _("%(size)s in %(period)s")
+    return text % {"size": number(size), "period": period(per) if per else ""}

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
+from agentflow.graph.limit import Limit
 from agentflow.graph.nodes import END, START, Node
 from agentflow.graph.plan import Plan
 
@@ -39,7 +40,9 @@ def to_json(plan: Plan) -> dict[str, Any]:
 
 def _data(node: Node) -> dict[str, Any]:
     data = {"label": node.name, "approval": bool(node.approval), "aliases": list(node.aliases)}
-    return {**data, "undo": True} if node.undo else data
+    limits = list(dict.fromkeys(limit.name for limit in node.limits if isinstance(limit, Limit)))
+    # Left out where unused, so that the digests of other graphs stay as they were stored.
+    return {**data, **({"undo": True} if node.undo else {}), **({"limits": limits} if limits else {})}
 
 
 def _edges(plan: Plan) -> Iterator[tuple[str, str, str, dict[str, Any]]]:

@@ -25,6 +25,8 @@ def add_subcommands(parser: ArgumentParser) -> None:
     start.add_argument("graph", type=name)
     start.add_argument("--input", type=json_object, metavar="JSON", help="the first state, as a JSON object")
     start.add_argument("--at", type=when, metavar="WHEN", help="an ISO 8601 time or duration, or seconds from now")
+    start.add_argument("--priority", type=int, default=0, metavar="N", help="from -100 to 100; higher goes first")
+    start.add_argument("--lane", default="", metavar="NAME", help="at equal priority, lanes take turns")
     start.add_argument("--follow", action="store_true", help="print its events until it ends, fails or waits")
 
     listing = add("list", "List the registered graphs and the newest runs.")

@@ -45,6 +45,8 @@ def run_details(run: Run) -> Iterator[str]:
         "Error": run.error,
         "Next": ", ".join(run.next),
         "Started": _time(run.created_at) + (f" by {run.started_by.get_username()}" if run.started_by else ""),
+        "Priority": run.priority,
+        "Lane": run.lane,
         "Spent": run.spent and f"{run.spent.normalize():f}",
     }
     yield from table([(name, value) for name, value in facts.items() if value])

@@ -8,6 +8,7 @@ from project.payments.models import GatewayTransfer
 
 FEE = Decimal("0.25")
 LOST_REPLIES = 1
+REQUESTS_A_SECOND = 5  # the quota that its callers must keep to
 
 
 def send(account: str, amount: Decimal, *, idempotency_key: str) -> str:

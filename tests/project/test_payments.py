@@ -6,10 +6,11 @@ import pytest
 from agentflow import InvalidAnswer, NotAllowed, reviews, runs
 from agentflow.testing import drain
 from project.payments import gateway
-from project.payments.flows import payment
+from project.payments.flows import GATEWAY_RATE, ONE_FOR_EACH_PAYEE, payment
 from project.payments.models import GatewayTransfer, Invoice, Payment
+from tests.engine.queue.test_limits import occupy
 from tests.support.factories import StaffFactory
-from tests.support.kit import after
+from tests.support.kit import after, decide
 
 pytestmark = pytest.mark.django_db
 
@@ -19,8 +20,8 @@ def managers():
     return StaffFactory.create_batch(2, groups=["managers"])
 
 
-def ask_to_pay(amount, by=None):
-    invoice = Invoice.objects.create(supplier="Oak", email="oak@example.com", account="A1", amount=Decimal(amount))
+def ask_to_pay(amount, by=None, account="A1"):
+    invoice = Invoice.objects.create(supplier="Oak", email="oak@example.com", account=account, amount=Decimal(amount))
     return runs.invoke(payment, {"invoice": invoice}, by=by)
 
 
@@ -162,3 +163,18 @@ def test_no_other_mending_pays_twice_or_records_what_was_not_paid(failed_after_p
     run = mend(failed_after_paying)
     assert approve_again(run, managers[0]) == "failed" and words in run.error
     assert (len(transfers()), Payment.objects.count()) == (1, 0)
+
+
+def test_a_payment_waits_for_another_to_its_payee_and_for_the_gateways_rate(managers):
+    elsewhere = occupy(ONE_FOR_EACH_PAYEE, account="A1")
+    same = decide(ask_to_pay("10"), by=managers[0])
+    decide(ask_to_pay("20", account="B2"), by=managers[0])
+    assert (same.reason, transfers()) == ("Waiting for the limit payee (1 at once for each key)", [("B2", 20, 1)])
+
+    drain(advance=2)
+    drain(advance=2)
+    for _ in range(gateway.REQUESTS_A_SECOND):
+        occupy(GATEWAY_RATE)
+    elsewhere.leave()
+    assert runs.advance(same).reason == "Waiting for the limit gateway (5 in 1 s)"
+    assert sit_out_retries(same) == "completed"

@@ -43,7 +43,8 @@ class Runs(View):
     def post(self, request: Request) -> Response:
         """Queues a run: 201 for a new one, 200 for an existing one.
 
-        `replace`, or a thread that someone else's run holds or remembers, also needs `agentflow.change_run`.
+        `replace`, a `priority`, a `lane`, or a thread that someone else's run holds or remembers, also needs
+        `agentflow.change_run`.
         """
         run, created = starting.start(request.user, self.given, request.headers.get("Idempotency-Key"))
         return result(request, run, 201 if created else 200)

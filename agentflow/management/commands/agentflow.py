@@ -51,8 +51,8 @@ class Command(BaseCommand):
             cause = text.printable(str(error).partition("\n")[0])
             raise CommandError(f"The database failed: {cause}. Is it running, and migrated?") from error
 
-    def _start(self, *, graph: str, input: dict[str, Any] | None, at: Any, follow: bool, **_: Any) -> None:
-        run = runs.start(graph, input, at=at)
+    def _start(self, *, graph: str, input: dict[str, Any] | None, follow: bool, **options: Any) -> None:
+        run = runs.start(graph, input, at=options["at"], priority=options["priority"], lane=options["lane"])
         self._print([str(run.pk)])
         if follow:
             self._follow(run)
