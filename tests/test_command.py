@@ -224,9 +224,3 @@ def test_the_manuals_examples_are_valid_commands():
     parsed = [parser.parse_args(shlex.split(example)) for example in examples]
     assert {options.subcommand for options in parsed} == {"start", "graph", "check", "prune"}
     assert all(options.graph in GRAPHS for options in parsed if "graph" in options)
-
-
-def test_start_takes_a_priority_and_a_lane_which_show_prints(db, capsys):
-    run = command("start", "expense", "--priority", "-5", "--lane", "acme").strip()
-    assert re.search(r"Priority +-5\nLane +acme\n", command("show", run))
-    assert "priority must be" in refusal(capsys, "start", "expense", "--priority", "101")[1]

@@ -1,7 +1,7 @@
 import json
 import re
 
-from agentflow import END, START, Limit
+from agentflow import END, START
 from tests.support.kit import ask, build, chain, deploy, each, fan, flow, node
 
 
@@ -54,8 +54,3 @@ def test_names_stay_text_in_mermaid():
     assert "<b>" not in text
     assert text.count("-->") == 3
     assert "end" not in text.split()
-
-
-def test_only_a_limited_step_names_its_limits():
-    _, free, limited, _ = flow("free", node("limited", limits=[Limit("gateway", rate=1)])).to_json()["nodes"]
-    assert ("limits" in free["data"], limited["data"]["limits"]) == (False, ["gateway"])

@@ -169,12 +169,15 @@ def test_a_payment_waits_for_another_to_its_payee_and_for_the_gateways_rate(mana
     elsewhere = occupy(ONE_FOR_EACH_PAYEE, account="A1")
     same = decide(ask_to_pay("10"), by=managers[0])
     decide(ask_to_pay("20", account="B2"), by=managers[0])
-    assert (same.reason, transfers()) == ("Waiting for the limit payee (1 at once for each key)", [("B2", 20, 1)])
+    assert (same.reason, transfers()) == (
+        "Waiting for the limit transfer_payee (1 at once for each key)",
+        [("B2", 20, 1)],
+    )
 
     drain(advance=2)
     drain(advance=2)
     for _ in range(gateway.REQUESTS_A_SECOND):
         occupy(GATEWAY_RATE)
     elsewhere.leave()
-    assert runs.advance(same).reason == "Waiting for the limit gateway (5 in 1 s)"
+    assert runs.advance(same).reason == "Waiting for the limit transfer_gateway (5 in 1 s)"
     assert sit_out_retries(same) == "completed"

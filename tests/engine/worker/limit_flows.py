@@ -22,8 +22,8 @@ def follow(probe):
     probe.note("followed", at=time.time(), was_let_go=probe.is_open("hold 1"))
 
 
-calling = line("calling", call, limits=[QUOTA])
-calling_elsewhere = line("calling_elsewhere", call, limits=[QUOTA], queue="other")
-holding = line("holding", hold, limits=[ONE_AT_A_TIME])
-holding_briefly = line("holding_briefly", hold, limits=[ONE_AT_A_TIME], timeout=TIMEOUT)
-following = line("following", follow, limits=[ONE_AT_A_TIME], queue="other")
+calling = line("limited_calling", call, limits=[QUOTA])
+calling_elsewhere = line("limited_calling_elsewhere", call, limits=[QUOTA], queue="other")
+holding = line("limited_holding", hold, limits=[ONE_AT_A_TIME])
+holding_briefly = line("limited_holding_briefly", hold, limits=[ONE_AT_A_TIME], timeout=TIMEOUT)
+following = line("limited_following", follow, limits=[ONE_AT_A_TIME], queue="other")
