@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 from django.core.exceptions import EmptyResultSet
 from django.db import connections
-from django.db.models import Count, Exists, Min, OuterRef, Q, QuerySet
+from django.db.models import Count, Min, OuterRef, Q, QuerySet
 from django.db.models.expressions import RawSQL
 
 from agentflow.models.base import alias
 from agentflow.models.limits import Line
+from agentflow.models.planner import looked_up
 from agentflow.models.run import Run
 
 # Spelled out, since SQLite does not recognise a partial index's condition in a parameter.
@@ -56,4 +57,5 @@ def unserved() -> QuerySet[Line]:
     A concurrency needs no worker for that: the attempt that leaves calls the next, and one that died is overdue itself.
     """
     ripe = Line.objects.filter(due__gt=0, due__lte=time.time(), is_wanted=True, per__isnull=False)  # 0 has no age
-    return ripe.filter(Exists(Run.objects.filter(_IN_LINE, wait_key=OuterRef("pk")))).order_by("due")
+    in_it = Run.objects.filter(_IN_LINE, wait_key=OuterRef("pk")).order_by("turn", "in_line_since")  # as its index
+    return ripe.filter(looked_up(in_it)).order_by("due")

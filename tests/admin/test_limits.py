@@ -51,7 +51,7 @@ def test_a_graphs_page_shows_only_its_own_limits_with_their_steps(client):
     paying(PAYEE, name="other")
     flow("a", name="free")
     page = read(client, OVERVIEW, graph="flow")
-    assert "<b>gateway 2 in 90 min for pay" in page.text("af-limits") and "payee" not in page.text()
+    assert "<b>gateway 2 in 90 min used by pay" in page.text("af-limits") and "payee" not in page.text()
     assert "pay, limit <b>gateway" in page.text()
     assert not read(client, OVERVIEW, graph="free").has("af-limits")
 
