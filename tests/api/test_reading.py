@@ -35,6 +35,8 @@ def test_a_run_carries_the_models_public_names(api):
         "children": [],
         "spent": "0",
         "started_by": "alice",
+        "priority": 0,
+        "lane": "",
         "ended_at": None,
         "next": ["pay"],
         "state": {

@@ -18,6 +18,7 @@ DEALT = ("either",)
 SHORT = {
     "tests/": DEALT,
     "tests/admin/": ("sqlite",),
+    "tests/admin/test_limits.py": BOTH,
     "tests/admin/test_lists.py": DEALT,
     "tests/agents/": ("sqlite",),
     "tests/agents/test_retriever_figures.py": DEALT,
@@ -30,6 +31,7 @@ SHORT = {
     "tests/engine/tree/races/": ("postgres",),  # SQLite lets in one writer at a time
     "tests/engine/worker/": ("pgbouncer",),
     "tests/engine/worker/test_crashes.py": ("sqlite", "pgbouncer"),
+    "tests/engine/worker/test_limits_on_clusters.py": ("sqlite", "pgbouncer"),
     "tests/engine/worker/test_steps.py": ("sqlite", "pgbouncer"),
     "tests/graph/": ("sqlite",),
     "tests/project/test_demo.py": ("pgbouncer",),
