@@ -12,7 +12,6 @@ from agentflow.engine.queue import broker, claims, lines
 from agentflow.engine.state import compatibility, forecast
 from agentflow.engine.waits import questions
 from agentflow.engine.worker import mail, scheduler
-from agentflow.graph.registry import known_limits
 from agentflow.models import Run
 from agentflow.models.notice import Notice
 from agentflow.models.run import UNDO, UNFINISHED
@@ -20,10 +19,9 @@ from agentflow.models.run import UNDO, UNFINISHED
 
 def sweep() -> int:
     """Blocks and frees runs to match this code, and wakes workers. Returns how many runs are overdue."""
-    reconcile.block_waiting()
+    reconcile.follow_deploy()
     reconcile.unblock()
     scheduler.forget_removed()
-    lines.follow_code(known_limits())
     lines.serve_due()
     now, overdue = time.time(), 0
     for queue, due in claims.earliest_due().items():

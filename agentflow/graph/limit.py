@@ -8,7 +8,7 @@ from typing import Any
 from django.db.models import Model
 
 from agentflow.errors import InvalidGraph
-from agentflow.graph.functions import Function, evaluate
+from agentflow.graph.functions import Function, evaluate, parameters
 from agentflow.graph.policies import Duration, count, seconds
 
 _NAME = re.compile(r"[^\x00-\x1f\ud800-\udfff]{1,100}")
@@ -55,6 +55,11 @@ class Limit:
         """Each a number of places, and how long one is held from its attempt's start: None for until its end."""
         both = [(self.concurrency, None), (self.rate, seconds(self.per, "per"))]
         return [(size, per) for size, per in both if size]
+
+    @property
+    def _terms(self) -> list[Any]:
+        """As much of it as reads the same in every process."""
+        return [self._bounds, self.key and list(parameters(self.key))]
 
     def _agrees_with(self, other: "Limit") -> bool:
         return self._bounds == other._bounds and _identity(self.key) == _identity(other.key)

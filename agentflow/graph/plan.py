@@ -42,7 +42,7 @@ class Plan:
     faults: list[str] = field(default_factory=list)
     frozen: bool = False
     digest: str = ""
-    """Set by `register`: a hash of the structure and the state's types, subgraphs included."""
+    """Set by `register`: a hash of the structure, the state's types and the limits' terms, subgraphs included."""
 
     @cached_property
     def codec(self) -> Codec:

@@ -5,6 +5,7 @@ from uuid import UUID
 
 from django.db.models import QuerySet
 
+from agentflow.engine.queue import lines
 from agentflow.engine.state import compatibility
 from agentflow.engine.tree import status
 from agentflow.engine.tree.transaction import locked
@@ -15,15 +16,20 @@ from agentflow.models import Run
 from agentflow.models.run import ENTER, JOIN, RETURN, UNFINISHED
 
 
-def block_waiting() -> None:
-    """Upgrades or blocks the waiting runs that a deploy has left behind, so that nobody answers a stale question."""
-    for waiting in _waiting_under_other_code():
-        _follow_deploy(waiting.filter(phase=ENTER))
+def follow_deploy() -> None:
+    """Upgrades or blocks the waiting runs that a deploy has left behind, so that nobody answers a stale question.
+
+    Those in a limit's line ask for their places again, since its terms may have changed.
+    """
+    for waiting in _under_other_code("waiting"):
+        _upgrade_or_block(waiting.filter(phase=ENTER))
+    for queued in _under_other_code("queued"):
+        lines.let_go(queued)
 
 
-def _waiting_under_other_code() -> Iterator[QuerySet[Run]]:
+def _under_other_code(of_status: str) -> Iterator[QuerySet[Run]]:
     """Hops along the status index, so that the runs which wait under this very code are never read."""
-    waiting = Run.objects.filter(status="waiting")
+    waiting = Run.objects.filter(status=of_status)
     graphs, graph = waiting.order_by("graph").values_list("graph", flat=True), ""
     while graph := graphs.filter(graph__gt=graph).first() or "":
         digest = GRAPHS[graph]._plan.digest if graph in GRAPHS else ""
@@ -31,7 +37,7 @@ def _waiting_under_other_code() -> Iterator[QuerySet[Run]]:
         yield waiting.filter(graph=graph, structure__gt=digest)
 
 
-def _follow_deploy(waiting: QuerySet[Run]) -> None:
+def _upgrade_or_block(waiting: QuerySet[Run]) -> None:
     for place in list(waiting.values("graph", "scope", "version", "role", "split", "join", "node").distinct()):
         try:
             plan = compatibility.plan_for(sample := Run(phase=ENTER, **place))

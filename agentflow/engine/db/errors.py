@@ -5,6 +5,7 @@ import traceback
 from django.db import InterfaceError, OperationalError
 
 _TIMEOUTS = ("55P03", "57014")  # lock_timeout and statement_timeout
+_STALE_PLAN = "0A000"  # a migration changed a column under a prepared statement, which the rollback then drops
 
 
 class Fenced(BaseException):
@@ -26,7 +27,7 @@ def is_contention(error: BaseException) -> bool:
     """Whether the work only lost to other transactions, and so should back off and try again."""
     if isinstance(error, Contended) or sqlstate(error).startswith("40"):
         return True
-    if sqlstate(error) in _TIMEOUTS:
+    if sqlstate(error) in (*_TIMEOUTS, _STALE_PLAN):
         return is_from_our_statement(error)
     name = getattr(error.__cause__, "sqlite_errorname", "") if isinstance(error, OperationalError) else ""
     return name.startswith(("SQLITE_BUSY", "SQLITE_LOCKED"))

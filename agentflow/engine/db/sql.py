@@ -17,7 +17,7 @@ from agentflow.models import Run
 from agentflow.models.base import alias
 
 Statement = tuple[str, list[Any]]
-_ROWS_PER_INSERT = 200
+_ROWS_PER_INSERT, _LONGEST_BRIEF_PAUSE = 200, 5
 
 
 def connection() -> BaseDatabaseWrapper:
@@ -54,7 +54,7 @@ def briefly() -> Iterator[None]:
     is_own = not connection().in_atomic_block
     with writing():
         if is_own and is_postgres():
-            patience = str(ceil(setting("LEASE") * 1000))
+            patience = str(ceil(min(setting("LEASE"), _LONGEST_BRIEF_PAUSE) * 1000))
             query("SELECT set_config('idle_in_transaction_session_timeout', %s, true)", [patience])
         yield
 

@@ -1,4 +1,4 @@
-"""What a step needs before an attempt: room in its worker, and a place in each of its limits."""
+"""What a step needs before an attempt: a place in each of its limits, and then room in its worker."""
 
 import logging
 from collections.abc import Callable
@@ -19,8 +19,6 @@ logger = logging.getLogger("agentflow")
 def when_admitted(visit: Visit, node: Node, lease: Lease, attempt: Callable[[Visit], Visit]) -> Visit:
     wanted = lines.needed(node.limits, visit.view()) if node.limits else []
     try:
-        if not lease.begin_step():
-            return visit
         if wanted:
             lease.places, changes = patiently(partial(places.admit, visit.run, wanted))
             visit = visit.on(run := copy(visit.run))
@@ -31,7 +29,7 @@ def when_admitted(visit: Visit, node: Node, lease: Lease, attempt: Callable[[Vis
                 lease.called_by = ""
             if lease.places is None:
                 return visit
-        return attempt(visit)
+        return attempt(visit) if lease.begin_step() else visit
     finally:
         lease.end_step()
         leave(lease)

@@ -43,7 +43,9 @@ def run_step(visit: Visit, node: Node, lease: Lease) -> Visit:
 
     def attempt(visit: Visit) -> Visit:
         if estimate or visit.run._options.budgeted:
+            lease.end_step()  # it waits for the tree's lock
             visit = budgets.reserve(visit, estimate)
+            lease.begin_step()
         return Attempt(visit, node, lease, estimate).run() if visit.run.leased else visit
 
     return when_admitted(visit, node, lease, attempt)

@@ -66,7 +66,7 @@ def _read(visit: Visit, heads: Sequence[UUID], writer: Writer, manual: set[str])
             unchecked = 0
         ways, heads = lineage.lines(some, lineage.AT_INPUT), heads[count:]
         size = sum(len(link.delta) for way in ways.values() for link in way)
-        count, unchecked = max(len(some) * _READ_BYTES // size, 1), unchecked + size
+        count, unchecked = max(len(some) * min(_READ_BYTES, 8 * size) // size, 1), unchecked + size
         for head in some:
             line = edit_rules.parsed(ways.pop(head))
             manual.update(edit_rules.set_by_hand(line[1:]))

@@ -25,7 +25,7 @@ _INHERITED = (
     *("graph", "thread", "fork_label", "root_id", "started_by_id", "options", "structure_id", "scope", "version"),
     *("priority", "lane", "rank"),
 )
-_WORTH_CACHING, _WIDE = 200, 16
+_WORTH_CACHING, _WIDE, _MOMENT = 200, 16, 1e-6
 
 
 def split(visit: Visit, chosen: tuple[str, ...]) -> Visit:
@@ -40,7 +40,7 @@ def split(visit: Visit, chosen: tuple[str, ...]) -> Visit:
             if way.limit and position >= way.limit:
                 child.held_by_id, child.reason = parent.pk, status.HELD
             else:
-                child.due = now
+                child.due = now - (len(branches) - position) * _MOMENT  # so that they start in order
             begun = Visit(child, visit.plan, visit.frame)
             _begin(tree, begun, delta, visits.changed(begun, delta), visits.into(first))
         _await_children(tree, parent, JOIN, min(len(branches), way.limit or len(branches)))

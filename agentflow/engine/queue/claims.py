@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from contextlib import nullcontext
 from uuid import UUID
@@ -37,14 +37,20 @@ def claim(limit: int, *, queue: str = "") -> list[Run]:
             lowest, ahead = ready.look(start, count)
         return lowest, ahead
 
-    return _rotas[queue].serve(limit, look, lambda dealt: ready.take(dealt, _CLAIMED, [time.time() + setting("LEASE")]))
+    def take(dealt: Counter[int]) -> list[tuple[int, Run]]:
+        taken = ready.take(dealt, _CLAIMED, [time.time() + setting("LEASE")])
+        for turn, run in taken:
+            run.turn = turn  # one that was at the front stays there if a limit makes it wait
+        return taken
+
+    return _rotas[queue].serve(limit, look, take)
 
 
-def claim_in_tree(root: UUID, limit: int = 1) -> list[Run]:
-    """The runs of one tree that have been due longest."""
+def claim_in_tree(root: UUID) -> list[Run]:
+    """The run of one tree that has been due longest, if any is."""
     now = time.time()
     due = "root_id = %s AND due <= %s", [db.table(Run).param("id", root), now]
-    return _change_first(due, limit, (_CLAIMED, [now + setting("LEASE")]), returning="{columns}")
+    return _change_first(due, 1, (_CLAIMED, [now + setting("LEASE")]), returning="{columns}")
 
 
 def _give_turns(queue: str, now: float) -> None:

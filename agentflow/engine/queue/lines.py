@@ -15,7 +15,8 @@ from math import inf
 from typing import Any
 
 from django.db import transaction
-from django.db.models import F
+from django.db.models import F, Min, QuerySet
+from django.db.models.expressions import RawSQL
 
 from agentflow.conf import setting
 from agentflow.engine import db
@@ -23,13 +24,14 @@ from agentflow.engine.queue import broker, heartbeats, turns
 from agentflow.engine.queue.ready import Ready
 from agentflow.graph.codec import dumps, loads
 from agentflow.graph.limit import Limit
+from agentflow.models import Run
 from agentflow.models.base import alias
 from agentflow.models.limits import Line, Place
 
 _MOST_CALLED, _CALL_LASTS, _SOON, _SERVED_AT_ONCE = 100, 5.0, 0.25, 100
 _WAITING = "wait = 'limit' AND due IS NULL AND wait_key = %s AND status = 'queued' AND held_by_id IS NULL"
-_LET_GO = "due = %s, wait = '', reason = CASE WHEN phase = 'undo' THEN 'Undoing ' || node ELSE '' END"
-_CALLED = f"{_LET_GO}, turn = {turns.FRONT}"
+_REASON = "CASE WHEN phase = 'undo' THEN 'Undoing ' || node ELSE '' END"
+_CALLED = f"due = %s, wait = '', reason = {_REASON}, turn = {turns.CALLED}"
 
 
 def needed(limits: Iterable[Limit], state: Mapping[str, Any]) -> list[Line]:
@@ -47,10 +49,15 @@ def lock(wanted: list[Line]) -> list[Line]:
     """The same lines as they are stored, under this code's terms, and rid of the places that have run out."""
     table, current, found = db.table(Line), db.connection(), {}
     sql = f"""INSERT INTO agentflow_line ({table.columns}) VALUES ({", ".join(["%s"] * len(table.attnames))})
-    ON CONFLICT (id) DO UPDATE SET size = excluded.size, per = excluded.per RETURNING {table.columns}"""
+    ON CONFLICT (id) DO UPDATE SET size = excluded.size RETURNING {table.columns}"""
     for line in sorted(wanted, key=lambda line: line.pk):
         [row] = db.query(sql, [getattr(line, name) for name in table.attnames], current)
-        found[line.pk] = _expire(table.instance(row, current))
+        stored = table.instance(row, current)
+        if line.per and line.per != stored.per:
+            Place.objects.filter(line=line.pk, is_call=False).update(until=F("until") + line.per - stored.per)
+            Line.objects.filter(pk=line.pk).update(per=line.per)
+            stored.per = line.per
+        found[line.pk] = _expire(stored)
     return [found[line.pk] for line in wanted]
 
 
@@ -138,26 +145,15 @@ def serve_due() -> float:
     return min([now + _SOON if due <= now else due for _, due in first], default=inf)
 
 
-def follow_code(limits: Mapping[str, Limit]) -> None:
-    """After a deploy, so that nobody waits under terms that no longer hold."""
-    wanted = Line.objects.filter(is_wanted=True)
-    for stored in list(wanted.values("limit", "is_keyed", "size", "per").distinct()):
-        limit = limits.get(stored["limit"])
-        bounds = limit._bounds if limit and stored["is_keyed"] == (limit.key is not None) else []
-        bound = next((bound for bound in bounds if (bound[1] is None) == (stored["per"] is None)), None)
-        if bound == (stored["size"], stored["per"]):
-            continue
-        for pk in list(wanted.filter(**stored).values_list("pk", flat=True)):
-            if bound:
-                Line.objects.filter(pk=pk).update(size=bound[0], per=bound[1], due=0)
-            else:
-                _dismiss(pk)
-
-
-def _dismiss(line: str) -> None:
-    waiters = f"SELECT id FROM agentflow_run WHERE {_WAITING}" + " FOR NO KEY UPDATE SKIP LOCKED" * db.is_postgres()
-    sql = f"UPDATE agentflow_run SET {_LET_GO}, turn = 0 WHERE id IN ({waiters}) RETURNING queue"
-    _wake(queue for (queue,) in db.query(sql, [time.time(), line]))
+def let_go(runs: QuerySet[Run]) -> None:
+    """Makes those of them that stand in a line due within the last second, so that they ask again in order."""
+    standing = runs.filter(wait=Run.Wait.LIMIT, due=None)
+    if oldest := dict(standing.order_by().values_list("queue").annotate(Min("in_line_since"))):
+        with db.briefly():
+            now, free = time.time(), standing.select_for_update(skip_locked=True).values("pk")
+            due = now + (F("in_line_since") - now) / max(now - min(oldest.values()), 1)
+            Run.objects.filter(pk__in=free).update(due=due, turn=0, wait="", reason=RawSQL(_REASON, []))
+            _wake(oldest)
 
 
 def move_clocks(earlier: float) -> None:

@@ -123,6 +123,6 @@ def _stand_in(full: Line, run: Run, called_by: list[Line]) -> dict[str, Any]:
         "wait": Run.Wait.LIMIT.value,
         "wait_key": full.pk,
         "in_line_since": run.in_line_since or now,
-        "turn": turns.usual(run),
+        "turn": run.turn if run.turn == turns.front(run) else turns.usual(run),
         **({"memo": replace(memo, moves=memo.moves + 1).dumps()} if called_by else {}),
     }

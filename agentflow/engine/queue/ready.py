@@ -26,12 +26,14 @@ class Ready:
         return lowest, [turn for turn, _ in rest]
 
     def take(self, dealt: Counter[int], changes: str, values: list[Any]) -> list[tuple[int, Run]]:
-        """Changes the first runs of each turn that nobody has locked."""
+        """Changes the first runs of each turn that nobody has locked, and gives each with that turn."""
         runs, current = db.table(Run), db.connection()
         if current.vendor != "postgresql":
             first = f"SELECT id FROM agentflow_run WHERE {self.where} AND turn = %s ORDER BY {self.order} LIMIT %s"
             sql = f"UPDATE agentflow_run SET {changes} WHERE id IN ({first}) RETURNING {{columns}}"
-            return [(one[0], run) for one in dealt.items() for run in db.fetch_runs(sql, [*values, *self.params, *one])]
+            with db.writing():
+                found = {one[0]: db.fetch_runs(sql, [*values, *self.params, *one]) for one in dealt.items()}
+            return [(turn, run) for turn, some in found.items() for run in some]
         # A range, since with `=` the planner may walk another index that gives the order, through all other turns.
         # The subqueries hide the arrays' lengths, or it would plan the statement anew each time.
         sql = f"""WITH taken AS (SELECT id AS pk, its

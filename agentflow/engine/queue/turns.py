@@ -2,7 +2,8 @@
 
 A run's **turn** is one number, so that one index holds every order: its priority, then its lane, then its **share**.
 The highest priority goes first. Within it lanes take turns, and within a lane shares do. A share is the runs of one
-graph that have begun, those that have not, or one wide split. Share 0 is the lane's front, and goes first.
+graph that have begun, those that have not, one wide split, or those that a limit has called. Share 0 is the lane's
+front, and goes first.
 """
 
 import hashlib
@@ -23,7 +24,7 @@ _NONE = 1 << 62
 _REMEMBERED = 64
 
 USUAL = "rank + CASE WHEN steps = 0 AND depth = 0 THEN 1 ELSE 0 END"
-FRONT = f"rank / {SHARES} * {SHARES}"
+CALLED = f"rank / {SHARES} * {SHARES} + 1"
 
 
 def usual(run: Run) -> int:
@@ -32,7 +33,6 @@ def usual(run: Run) -> int:
 
 
 def front(run: Run) -> int:
-    """`FRONT`, in Python."""
     return _floor(run.rank, SHARES)
 
 
@@ -45,7 +45,7 @@ def rank_of_wide_split(parent: Run) -> int:
 
 
 def _share(name: str) -> int:
-    """Even, and not 0. The odd one after it is for the runs that have not begun."""
+    """Even, and past the front and the called. The odd one after it is for the runs that have not begun."""
     return 2 + _hash(name) % (SHARES // 2 - 1) * 2
 
 

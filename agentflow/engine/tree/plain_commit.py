@@ -22,14 +22,14 @@ _GIVEN = """given AS (SELECT * FROM json_to_recordset(%(given)s)
 _OWN = """UPDATE agentflow_run run SET {also} ({fields}) = (SELECT {fields} FROM json_populate_record(run, changes))
     FROM given WHERE id = ANY(ARRAY({ids})) AND id = pk AND token = fence AND head_id = head"""
 _FREE = "SELECT pk FROM given, LATERAL (SELECT FROM agentflow_run WHERE id = pk FOR NO KEY UPDATE SKIP LOCKED) free"
-_TOP_LEVEL = """WITH {given}, own AS ({own} RETURNING pk, pausing, seq AS number, checkpoint),
+_TOP_LEVEL = """WITH {given}, own AS ({own} RETURNING pk, fence, pausing, seq AS number, checkpoint),
 added AS (INSERT INTO agentflow_checkpoint (seq, {row}) SELECT number, {row}
     FROM own, json_populate_record(NULL::agentflow_checkpoint, checkpoint))
-SELECT pk, pausing, false FROM own"""
+SELECT pk, fence, pausing, false FROM own"""
 # The root is locked first but changed last, so that a failed fence changes nothing even in autocommit.
 # The last child to end only makes its parent due: ending a run needs the thread's lock.
 _SIBLINGS = """WITH {given}, root AS (SELECT FROM agentflow_run WHERE id = %(root)s FOR NO KEY UPDATE),
-own AS ({own} AND EXISTS (SELECT FROM root) RETURNING pk, pausing, status, checkpoint),
+own AS ({own} AND EXISTS (SELECT FROM root) RETURNING pk, fence, pausing, status, checkpoint),
 above AS (UPDATE agentflow_run SET seq = seq + written * (id = %(root)s)::int,
         moving = moving - ended * (id = %(parent)s)::int,
         due = CASE WHEN id = %(parent)s AND moving = ended THEN %(now)s ELSE due END,
@@ -39,7 +39,7 @@ above AS (UPDATE agentflow_run SET seq = seq + written * (id = %(root)s)::int,
     RETURNING seq - written AS last_seq, id = %(root)s AS is_root, due IS NOT NULL AS is_due),
 added AS (INSERT INTO agentflow_checkpoint (seq, {row}) SELECT last_seq + row_number() OVER (), {row}
     FROM above, own, json_populate_record(NULL::agentflow_checkpoint, checkpoint) WHERE is_root)
-SELECT pk, pausing, EXISTS (SELECT FROM above WHERE is_due) FROM own"""
+SELECT pk, fence, pausing, EXISTS (SELECT FROM above WHERE is_due) FROM own"""
 
 
 @dataclass(frozen=True)
@@ -81,10 +81,10 @@ def _write(changes: list[Change], *, skip_locked: bool) -> list[bool | None]:
     ]
     params = {"given": dumps(given), "root": first.root_id, "parent": first.parent_id, "now": time.time()}
     found = patiently(lambda: db.query(sql, params))
-    if found and found[0][2]:
+    if found and found[0][3]:
         transaction.on_commit(partial(broker.request, ""), using=db.connection().alias)
-    pausing = {pk: pauses for pk, pauses, _ in found}
-    return [pausing.get(one.run.pk) for one in changes]
+    pausing = {(pk, fence): pauses for pk, fence, pauses, _ in found}  # a lapsed claim may be here beside its heir
+    return [pausing.get((one.run.pk, one.run.token)) for one in changes]
 
 
 @lru_cache(maxsize=256)

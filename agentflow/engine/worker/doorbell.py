@@ -23,7 +23,6 @@ WHERE id = ANY(%s) AND key = %s AND lock <= %s LIMIT 1 FOR UPDATE SKIP LOCKED) R
 class Doorbell:
     def __init__(self) -> None:
         self._connection: Any = None
-        self._heard: list[int] = []
         self._can_listen, self._failed_at = broker.can_ring(), -RETRY_AFTER
 
     def sockets(self) -> list[int]:
@@ -48,15 +47,13 @@ class Doorbell:
         if not self._can_listen:
             self._hang_up()
             return
-        current.connection.add_notify_handler(lambda ring: self._heard.append(int(ring.payload)))
         current.connection.execute(f"LISTEN {broker.CHANNEL}; SET application_name = 'agentflow listener'")
 
     def _take(self) -> dict[str, Any] | None:
-        with self._connection.cursor() as cursor:
-            cursor.execute("")  # reads what has arrived
-            while self._heard:
-                heard, self._heard = self._heard[-100:], []
-                cursor.execute(_TAKE, [heard, Conf.CLUSTER_NAME, timezone.now()])
+        """It speaks only on a connection that has just spoken, since one that a firewall has dropped would hang."""
+        while heard := [int(ring.payload) for ring in self._connection.connection.notifies(timeout=0)]:
+            with self._connection.cursor() as cursor:
+                cursor.execute(_TAKE, [heard[-100:], Conf.CLUSTER_NAME, timezone.now()])
                 for (payload,) in cursor.fetchall():
                     task: dict[str, Any] = SignedPackage.loads(payload)
                     return task

@@ -23,7 +23,7 @@ from agentflow.engine.waits import questions
 from agentflow.engine.worker import mail
 from agentflow.engine.worker.keeper import keeper
 from agentflow.errors import Conflict
-from agentflow.graph.registry import find_plan, known_limits
+from agentflow.graph.registry import find_plan
 from agentflow.models import PendingResponse, Run
 from agentflow.models.effect import Effect
 from agentflow.models.event import Event, read_events
@@ -97,9 +97,8 @@ def drain(earlier: float) -> None:
             if until := run._memo.until:
                 Run.objects.filter(pk=run.pk).update(memo=replace(run._memo, until=until - earlier).dumps())
     with _quietly():
-        reconcile.block_waiting()
+        reconcile.follow_deploy()
         reconcile.unblock()
-        lines.follow_code(known_limits())
         _serve_lines()
         while due := list(Run.objects.filter(due__lte=time.time()).order_by("-priority", "due")):
             for run in due:

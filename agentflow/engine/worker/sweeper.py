@@ -12,7 +12,7 @@ from uuid import UUID
 from django.db import OperationalError
 
 from agentflow.conf import setting
-from agentflow.engine.commands.reconcile import block_waiting, blocked_but_fitting, free
+from agentflow.engine.commands.reconcile import blocked_but_fitting, follow_deploy, free
 from agentflow.engine.db import sessions
 from agentflow.engine.db.connections import borrowed, pool
 from agentflow.engine.queue import broker, claims, lines
@@ -95,8 +95,7 @@ class Sweeper:
 
     def follow_deploys(self) -> float:
         if not self._has_checked_waiting:
-            lines.follow_code(known_limits())
-            block_waiting()
+            follow_deploy()
             self._has_checked_waiting = True
         started = time.thread_time()  # not the clock, or a stall would buy a long sleep
         found = list(blocked_but_fitting(Run.objects.all(), self._misfits))

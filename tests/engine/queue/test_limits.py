@@ -4,10 +4,11 @@ from datetime import timedelta
 
 import pytest
 
-from agentflow import Budget, InvalidGraph, Limit, Retry, Review, runs
+from agentflow import Budget, InvalidGraph, Limit, Retry, Review, reviews, runs
 from agentflow.engine.execution.driver import drive
 from agentflow.engine.execution.lease import Lease
 from agentflow.engine.queue import claims, lines, places
+from agentflow.engine.waits import budgets
 from agentflow.health import health
 from agentflow.models import Run
 from agentflow.models.limits import Line, Place
@@ -206,14 +207,61 @@ def test_an_undo_waits_for_its_steps_limits():
     assert (fresh(run).status, undone) == ("cancelled", [1])
 
 
-@pytest.mark.parametrize("now", [[], [Limit("gateway", rate=9, per=3600)], [Limit("gateway", concurrency=1)]])
-def test_a_deploy_that_eases_a_limit_lets_its_waiters_go(now):
+@pytest.mark.parametrize(
+    "now",
+    [None, {"rate": 9, "per": 3600}, {"concurrency": 1}, {"rate": 1, "per": 1e-9}, {"rate": 1, "key": lambda n: n}],
+)
+def test_a_deploy_that_eases_a_limit_lets_its_waiters_go_in_order(now):
     graph, _ = limited(HOURLY)
-    for _ in range(4):
-        runs.invoke(graph)
-    _, seen = limited(*now)
+    for n in range(4):
+        runs.invoke(graph, {"n": n})
+    _, seen = limited(*[Limit("gateway", **now)] if now else [])
     drain()
-    assert len(seen) == 3
+    assert seen == [1, 2, 3]
+
+
+def test_a_deploy_reaches_the_waiters_of_one_step_and_a_longer_period_counts_earlier_starts():
+    kept, freed = limited(HOURLY, name="kept")[0], limited(HOURLY, name="freed")[0]
+    _, waiter, other = runs.invoke(kept), runs.invoke(kept), runs.invoke(freed)
+    limited(name="freed")
+    drain()
+    assert (fresh(waiter).status, fresh(other).status) == ("queued", "completed")
+    limited(Limit("gateway", rate=1, per=7200), name="kept")
+    drain()
+    drain(advance=3601)
+    assert fresh(waiter).reason == "Waiting for the limit gateway (1 in 7200 s)"
+
+
+def test_a_run_that_was_just_approved_goes_to_the_front_of_a_line():
+    graph, seen = limited(ONE, approval=Review("OK?", when=lambda n: n == 9))
+    held = occupy(ONE)
+    gated, *_ = [runs.invoke(graph, {"n": n}) for n in (9, 1, 2)]
+    reviews.answer(gated.pending.get(), "approve", by=None)
+    drive(Lease(claims.claim(1)[0], shared=False))
+    held.leave()
+    drain()
+    assert seen == [9, 1, 2]
+
+
+def test_those_that_a_limit_has_called_take_turns_with_other_runs():
+    graph, _ = limited(Limit("gateway", rate=5, per=60))
+    for _ in range(10):
+        runs.invoke(graph)
+    lines.move_clocks(60)
+    lines.serve_due()
+    short = runs.start(flow("a", name="short"))
+    assert short in claims.claim(2)
+
+
+def test_a_run_holds_no_room_in_its_worker_while_it_asks_for_a_place_or_a_budget(monkeypatch):
+    runs.start(flow(node("call", limits=[ONE], cost=1), budget=Budget(5)))
+    lease, room, seen = Lease(claims.claim(1)[0], shared=False), [], []
+    lease.begin_step, lease.end_step = lambda: not room.append(1), room.clear
+    for module, name in ((places, "admit"), (budgets, "reserve")):
+        real = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *given, real=real: seen.append(len(room)) or real(*given))
+    drive(lease)
+    assert seen == [0, 0]
 
 
 def test_nothing_is_left_once_a_rate_has_passed():

@@ -64,6 +64,12 @@ def test_a_wide_split_takes_turns_with_other_runs():
     assert short in order(2)
 
 
+def test_a_maps_branches_start_in_order():
+    runs.start(each("work"), {"items": list(range(210))})
+    drive(Lease(claims.claim(1)[0], shared=False))
+    assert [run.position for run in order(3)] == [0, 1, 2]
+
+
 def test_an_answered_run_goes_ahead_of_those_that_have_not_begun():
     graph = flow(ask(), "pay")
     asked = runs.invoke(graph)

@@ -16,6 +16,7 @@ from agentflow.engine.execution.lease import Lease
 from agentflow.engine.queue import claims
 from agentflow.engine.tree import plain_commit
 from agentflow.models import Checkpoint, Run
+from agentflow.testing import drain
 from tests.support.kit import ask, each, events, flow, fresh, node
 from tests.support.waiting import wait_until
 
@@ -74,6 +75,16 @@ def test_a_sibling_that_was_taken_over_writes_nothing_and_spoils_nothing():
     assert (fresh(run).moving, fresh(run).due, Checkpoint.objects.filter(node="add").count()) == (1, None, 2)
 
 
+def test_a_lapsed_claim_that_commits_beside_its_heir_goes_no_further():
+    paid = []
+    run = runs.start(flow("a", node("pay", lambda: paid.append(1), atomic=False)))
+    [lapsed] = claims.claim(1)
+    Run.objects.filter(pk=run.pk).update(due=0)
+    with together([lapsed, *claims.claim(1)]):
+        pass
+    assert (fresh(run).status, paid) == ("completed", [1])
+
+
 def test_a_run_that_a_caller_holds_keeps_no_other_waiting():
     graph = flow("a", ask())
     held, *others = [runs.start(graph) for _ in range(3)]
@@ -112,6 +123,25 @@ def test_only_moving_a_run_prepares_statements_and_the_hosts_own_stay_as_they_we
     runs.advance(started[0])
     assert statements_prepared() > 0
     assert connection.connection.prepare_threshold is None
+
+
+def test_a_migration_under_a_prepared_statement_fails_no_run():
+    connection.close()
+    graph = flow("a")
+    for _ in range(6):
+        runs.invoke(graph)
+    other = connection.copy()
+    other.cursor().execute("ALTER TABLE agentflow_run ALTER lane TYPE varchar(101)")
+    other.close()
+    try:
+        run = runs.start(graph)
+        with prepared.wanted():
+            drive(Lease(claims.claim(1)[0], shared=True))
+        drain(advance=60)
+        assert (fresh(run).status, fresh(run).head.attempt) == ("completed", 2)
+    finally:
+        connection.close()
+        connection.cursor().execute("ALTER TABLE agentflow_run ALTER lane TYPE varchar(100)")
 
 
 def test_a_pooler_is_noticed_with_no_setting(pgbouncer):
