@@ -1,74 +1,83 @@
-"""Drives runs on two real clusters while breaking them, then checks the promises against the business tables."""
+"""Drives runs on two real clusters while breaking them, then checks the promises against our tables and a gateway's."""
 
 import argparse
-import os
-import subprocess
+import multiprocessing
 import sys
-import tempfile
-from contextlib import ExitStack
+import time
+from collections import Counter, defaultdict
+from concurrent.futures import ProcessPoolExecutor
 
 import django
 
-from tests.support.cluster import Cluster, django_env, migrate
-from tests.support.databases import postgres_database, sqlite_database
-from tests.support.postgres import PostgresServer
-from tests.support.processes import ROOT, ProcessGroup, free_port
+from tests.chaos import faults, setups
+from tests.chaos.sabotage import GUARDS
 
-SETUPS = ("postgres-orm", "postgres-redis", "sqlite-orm")
-FAULTS = ("kill-before-commit", "freeze", "kill-cluster", "drop", "kill-after-commit", "double", "restart-postgres")
-LEASE = 2
+GRAPHS = ("order", "content", "payment", "support", "booking", "payout")
+
+
+def parse():
+    parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
+    add = parser.add_argument
+    add(
+        "--setup", choices=setups.SETUPS, nargs="+", default=setups.SETUPS, help="these run side by side (default: all)"
+    )
+    add("--seed", type=int, default=1, help="fixes the order of faults and the users' dice, not the timing")
+    add("--faults", type=int, default=100, help="for each setup")
+    add("--pace", type=float, default=1, help="the least seconds between two faults of a setup")
+    add("--only", choices=faults.WEIGHTS, nargs="+", metavar="FAULT", help=f"of: {', '.join(faults.WEIGHTS)}")
+    add("--patience", type=float, default=60, help="seconds without progress that count as stranded")
+    add("--beside", metavar="COMMIT", help="one of the two clusters runs that commit, as in a rolling deploy")
+    add("--without", choices=GUARDS, metavar="GUARD", help=f"to show that a check can fail: {', '.join(GUARDS)}")
+    options = parser.parse_args()
+    if options.faults < 1:
+        parser.error("--faults must be 1 or more.")
+    guard = GUARDS.get(options.without)
+    options.graphs = guard.graphs if guard else GRAPHS
+    options.only = options.only or (guard.faults if guard else list(faults.WEIGHTS))
+    for setup in options.setup:
+        if not faults.possible(options.only, setup):
+            parser.error(f"{setup} has no server for these faults. Change --only or --setup.")
+    return options
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
-    parser.add_argument("--setup", choices=SETUPS, help="a database and a broker (default: each in turn)")
-    parser.add_argument("--seed", type=int, default=1, help="fixes the inputs and the order of faults, not the timing")
-    parser.add_argument("--runs", type=int, default=700, help="for each setup")
-    parser.add_argument("--faults", type=int, default=70, help="for each setup")
-    parser.add_argument("--only", choices=FAULTS, nargs="+", default=FAULTS, help="the kinds of fault")
-    parser.add_argument("--patience", type=float, default=60, help="seconds without progress that count as stranded")
-    parser.add_argument("--without-fence", action="store_true", help="break the engine, to show that this can fail")
-    options = parser.parse_args()
-    if options.runs < 1 or options.faults < 1:
-        parser.error("--runs and --faults must be 1 or more.")
-    if options.setup:
-        return run(options)
+    options, began = parse(), time.monotonic()
+    if len(options.setup) == 1:
+        return show(run(options, *options.setup))
     # django-q2 reads its broker once, at import, so each setup needs a process of its own.
-    command = [sys.executable, "-m", "tests.chaos", *sys.argv[1:], "--setup"]
-    failed = [setup for setup in SETUPS if subprocess.run([*command, setup], cwd=ROOT, check=False).returncode]
-    return 1 if failed else 0
+    with ProcessPoolExecutor(len(options.setup), multiprocessing.get_context("spawn")) as pool:
+        trials = [pool.submit(run, options, setup) for setup in options.setup]
+        for trial in trials:
+            if not trial.exception():
+                show(trial.result())
+    figures, breaches = defaultdict(Counter), defaultdict(list)
+    for report in [trial.result() for trial in trials]:
+        for topic, counts in report["figures"].items():
+            figures[topic].update(counts)
+        for promise, found in report["breaches"].items():
+            breaches[promise] += found
+    return show({"title": f"In all, {time.monotonic() - began:.0f} s", "figures": figures, "breaches": breaches})
 
 
-def run(options):
-    with ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="agentflow-chaos-"))
-        postgres = None if options.setup.startswith("sqlite") else stack.enter_context(PostgresServer())
-        url = stack.enter_context(postgres_database(postgres.url) if postgres else sqlite_database())
-        broker = start_redis(stack, folder) if options.setup.endswith("redis") else {}
-        migrate(url)
-        settings = {
-            "flows": ["tests.chaos.flows"],
-            "agentflow": {"LEASE": LEASE, "CONCURRENCY": 4},
-            "q_cluster": {"workers": 2, "log_level": "ERROR", **broker},
-        }
-        os.environ.update(django_env(url, **settings), CHAOS_FOLDER=folder)
-        settings["q_cluster"]["log_level"] = "INFO"  # a cluster is known to be ready by its log
-        env = {"CHAOS_WITHOUT_FENCE": "1" if options.without_fence else ""}
-        clusters = [Cluster(url, env=env, **settings) for _ in range(2)]
-        for cluster in clusters:
-            stack.callback(cluster.close)
-            cluster.start(wait=cluster is clusters[-1])
+def run(options, setup):
+    with setups.running(setup, beside=options.beside, without=options.without) as site:
         django.setup()
-        from tests.chaos.trial import trial
+        from tests.chaos.trial import Trial
 
-        return trial(options, clusters, postgres)
+        return Trial(options, setup, site).run()
 
 
-def start_redis(stack, folder):
-    port = free_port()
-    command = ["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", "", "--dir", folder]
-    stack.enter_context(ProcessGroup(command, ready="Ready to accept connections"))
-    return {"orm": None, "redis": {"host": "127.0.0.1", "port": port}}
+def show(report):
+    """Returns the command's exit status."""
+    print(f"\n{report['title']}")
+    for topic, counts in report["figures"].items():
+        total = f"{sum(counts.values())} " if topic in ("faults", "runs", "ticks") else ""
+        print(f"  {total}{topic}: {', '.join(f'{count} {name}' for name, count in sorted(counts.items()))}")
+    broken = {promise: found for promise, found in report["breaches"].items() if found}
+    print(f"  held: {', '.join(promise for promise in report['breaches'] if promise not in broken)}", flush=True)
+    for promise, found in broken.items():
+        print(f"  {promise}: BROKEN {len(found)} times", *found[:5], sep="\n    ", flush=True)
+    return int(bool(broken))
 
 
 if __name__ == "__main__":

@@ -1,54 +1,245 @@
-"""Each fault returns once it has struck and whatever it broke has been started again."""
+"""Each fault waits for its target, strikes, and returns once whatever it broke has been started again."""
 
+import os
 import signal
+import threading
 import time
+from collections import Counter, defaultdict
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from math import inf
 
-from agentflow.conf import setting
-from tests.chaos.sabotage import switch
-from tests.support.waiting import wait_until
+from tests.chaos.hooks import LEASE, file
+from tests.chaos.setups import OLD, WORKERS
+
+IN_A_STEP = ("before-write", "before-commit", "before-call", "after-charge")
+MOMENTS = (
+    *IN_A_STEP,
+    *("after-commit", "in-undo", "after-refund", "taking-message", "in-line", "in-tick", "before-mail", "after-mail"),
+)
+WEIGHTS = {
+    **{f"kill-{moment}": 2 for moment in MOMENTS if moment not in ("before-write", "before-call")},
+    "kill-idle-worker": 3,
+    "kill-cluster": 2,
+    "freeze-worker": 4,
+    "freeze-idle-worker": 2,
+    "freeze-cluster": 2,
+    "restart-postgres": 1,
+    "restart-idle-postgres": 1,
+    "restart-pgbouncer": 1,
+    "stop-mail": 1,
+    "drop": 2,
+    "double": 2,
+}
+_IDLE_FOR = 0.05
+
+
+def possible(kinds, setup):
+    servers = {"postgres": not setup.startswith("sqlite"), "pgbouncer": setup.startswith("pgbouncer")}
+    return [kind for kind in kinds if servers.get(kind.rpartition("-")[2], True)]
+
+
+def plan(kinds, count, setup, rng):
+    """Every kind once, and then each by its weight."""
+    kinds = possible(kinds, setup)
+    deck = [kind for layer in range(max(WEIGHTS.values())) for kind in kinds if WEIGHTS[kind] > layer]
+    planned = (deck * count)[:count]
+    rng.shuffle(planned)
+    return planned
+
+
+@dataclass
+class Silence:
+    """A time in which a worker, a cluster or (with None) everyone could renew no lease."""
+
+    of: int | str | None
+    start: float
+    end: float = inf
+
+
+class _NoTarget(Exception):
+    pass
 
 
 class Faults:
-    def __init__(self, clusters, postgres, rng):
-        self._clusters, self._postgres, self._rng = clusters, postgres, rng
+    def __init__(self, site, patience):
+        self._site, self._patience = site, patience
+        self._locks = defaultdict(threading.Lock)
+        self.struck, self.missed, self.silences = [], [], []
+        self.wants_lull = False
 
-    def strike(self, kind):
-        if kind in ("kill-before-commit", "kill-after-commit"):
-            self._kill_worker(kind)
-        elif kind in ("drop", "double"):
-            self._upset_messages(kind)
-        else:
-            victim = self._busy_cluster()
-            if kind == "kill-cluster":
-                victim.restart()
-            elif kind == "freeze":
-                self._freeze(victim)
-            else:
-                self._postgres.restart(self._rng.choice(["fast", "immediate"]))
-
-    def _kill_worker(self, moment):
-        switch(moment).touch()
-        wait_until(lambda: not switch(moment).exists(), timeout=120, what=f"a step to meet {moment}")
-
-    def _upset_messages(self, kind):
-        struck = switch(f"{kind} struck")
-        struck.unlink(missing_ok=True)
-        switch(kind).touch()
-        wait_until(struck.exists, timeout=120, what=f"a message to {kind}")
-        time.sleep(self._rng.uniform(0.2, 1))
-        switch(kind).unlink()
-
-    def _busy_cluster(self):
-        """Waits for a step, so that the fault meets work in flight."""
-        found = switch("busy cluster")
-        found.unlink(missing_ok=True)
-        switch("report").touch()
-        group = wait_until(lambda: found.exists() and found.read_text(), timeout=120, interval=0.002, what="a step")
-        return next(cluster for cluster in self._clusters if cluster.pid == int(group))
-
-    def _freeze(self, victim):
-        victim.signal(signal.SIGSTOP)
+    def strike(self, kind, rng):
+        """Several threads may call it at once."""
+        verb, _, target = kind.partition("-")
         try:
-            time.sleep(setting("LEASE") * self._rng.uniform(1.5, 2))
+            if target in MOMENTS:
+                self._kill(self._worker_at([target], rng))
+            elif verb in ("drop", "double"):
+                self._upset_broker(kind, rng)
+            else:
+                getattr(self, "_" + kind.replace("-", "_"))(rng)
+        except _NoTarget:
+            self.missed.append(kind)
+        else:
+            self.struck.append((time.time(), kind))
+
+    def tally(self):
+        return Counter(kind for _, kind in self.struck)
+
+    def _kill(self, worker):
+        with worker as (cluster, pid):
+            self._signal(cluster, pid, signal.SIGKILL)
+
+    def _kill_idle_worker(self, rng):
+        self._kill(self._idle_worker())
+
+    def _freeze_worker(self, rng):
+        self._freeze(self._worker_at(MOMENTS, rng), rng)
+
+    def _freeze_idle_worker(self, rng):
+        self._freeze(self._idle_worker(), rng)
+
+    def _freeze(self, worker, rng):
+        with worker as (cluster, pid):
+            silence = self._silence(pid)
+            self._signal(cluster, pid, signal.SIGSTOP)
+        time.sleep(LEASE * rng.uniform(1.5, 2))
+        self._signal(cluster, pid, signal.SIGCONT)
+        silence.end = time.time()
+
+    def _freeze_cluster(self, rng):
+        with self._locks["clusters"]:
+            with self._worker_at(IN_A_STEP, rng) as (cluster, _):
+                silence = self._silence(cluster)
+                self._site.clusters[cluster].signal(signal.SIGSTOP)
+            time.sleep(LEASE * rng.uniform(1.5, 2))
+            self._site.clusters[cluster].signal(signal.SIGCONT)
+            silence.end = time.time()
+
+    def _kill_cluster(self, rng):
+        with self._locks["clusters"]:
+            with self._worker_at(IN_A_STEP, rng) as (cluster, _):
+                self._site.clusters[cluster].kill()
+            self._site.clusters[cluster].start()
+
+    def _restart_postgres(self, rng):
+        with self._locks["database"], self._worker_at(MOMENTS, rng), self._outage():
+            self._site.postgres.restart(rng.choice(["fast", "immediate"]))
+
+    def _restart_idle_postgres(self, rng):
+        with self._locks["database"]:
+            self.wants_lull = True
+            try:
+                self._wait_for(lambda: len(self._idle_workers()) == WORKERS * len(self._site.clusters.keys() - {OLD}))
+                with self._outage():
+                    self._site.postgres.restart(rng.choice(["fast", "immediate"]))
+            finally:
+                self.wants_lull = False
+
+    def _restart_pgbouncer(self, rng):
+        with self._locks["database"], self._worker_at(MOMENTS, rng), self._outage():
+            self._site.pgbouncer.process.restart()
+
+    def _stop_mail(self, rng):
+        with self._locks["mail"]:
+            with self._worker_at(["before-mail"], rng):
+                self._site.mail.stop()
+            time.sleep(rng.uniform(0.5, 1.5))
+            self._site.mail.start()
+
+    def _upset_broker(self, kind, rng):
+        with self._locks["broker"]:
+            file(f"{kind} struck").unlink(missing_ok=True)
+            file(kind).touch()
+            try:
+                self._wait_for(file(f"{kind} struck").exists)
+                time.sleep(rng.uniform(0.2, 1))
+            finally:
+                file(kind).unlink()
+
+    @contextmanager
+    def _worker_at(self, moments, rng):
+        """Yields the cluster and id of a worker that stays at one of these moments meanwhile.
+
+        It prefers one moment by lot, or else the commonest would get nearly all.
+        """
+        moments, began = rng.sample(moments, len(moments)), time.monotonic()
+        while time.monotonic() - began < self._patience:
+            for moment in moments:
+                if not (held := self._hold(moment)):
+                    continue
+                try:
+                    _, cluster, pid = held.name.split()
+                    yield cluster, int(pid)
+                finally:
+                    held.unlink(missing_ok=True)
+                return
+        raise _NoTarget
+
+    def _hold(self, moment):
+        """Waits for a second, and returns the file that holds a worker at that moment, if one came."""
+        lock, wanted, until = self._locks[moment], file("wanted", moment), time.monotonic() + 1
+        if not lock.acquire(timeout=1):
+            return None
+        try:
+            earlier = set(file("held").iterdir())
+            wanted.touch()
+            while wanted.exists() and time.monotonic() < until:
+                time.sleep(0.01)
+            wanted.unlink(missing_ok=True)
+            return next((held for held in file("held").glob(f"{moment} *") if held not in earlier), None)
         finally:
-            victim.signal(signal.SIGCONT)
+            lock.release()
+
+    @contextmanager
+    def _idle_worker(self):
+        """The one that has been idle longest, since it is first in line for a task."""
+        with self._locks["idle"]:
+            _, cluster, pid = min(self._wait_for(lambda: [one for one in self._idle_workers() if self._is_awake(one)]))
+            yield cluster, pid
+            time.sleep(0.3)  # for its cluster to bury it, so that it is not struck twice
+
+    def _is_awake(self, worker):
+        return not any(silence.end == inf and silence.of in worker[1:] for silence in self.silences)
+
+    def _idle_workers(self):
+        """Never the first release's, whose cluster is known to hang when it loses an idle worker."""
+        found = []
+        for marker in file("idle").iterdir():
+            cluster, pid = marker.name.split()
+            with suppress(FileNotFoundError):
+                if cluster == OLD or not self._is_ours(cluster, int(pid)):
+                    marker.unlink()
+                elif time.time() - (since := marker.stat().st_mtime) > _IDLE_FOR:
+                    found.append((since, cluster, int(pid)))
+        return found
+
+    def _is_ours(self, cluster, pid):
+        process = self._site.clusters[cluster].process
+        with suppress(ProcessLookupError):
+            return process is not None and os.getpgid(pid) == process.pid
+        return False
+
+    def _signal(self, cluster, pid, number):
+        """Another fault may have ended that worker, and its id may be someone else's by now."""
+        if self._is_ours(cluster, pid):
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    def _silence(self, of):
+        self.silences.append(silence := Silence(of, time.time()))
+        return silence
+
+    @contextmanager
+    def _outage(self):
+        silence = self._silence(None)
+        yield
+        silence.end = time.time()
+
+    def _wait_for(self, condition):
+        until = time.monotonic() + self._patience
+        while not (found := condition()):
+            if time.monotonic() > until:
+                raise _NoTarget
+            time.sleep(0.02)
+        return found

@@ -1,93 +1,116 @@
-"""One setup's trial: traffic on this thread, faults on another, then calm, then the verdict."""
+"""One setup's trial: traffic on this thread, faults on others, then calm, then the verdict."""
 
+import json
 import random
+import tempfile
 import time
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+from django.core.management import call_command
 from django.db import connection
 
 from agentflow import runs
-from agentflow.models import Checkpoint, Run
-from tests.bank.models import Ledger
-from tests.chaos.faults import Faults
+from agentflow.engine.queue import broker
+from agentflow.models import Checkpoint
+from agentflow.models.notice import Notice
+from tests.chaos import faults, figures
+from tests.chaos.hooks import file
 from tests.chaos.promises import PROMISES
 from tests.chaos.traffic import Traffic
+from tests.chaos.watching import Watch
+from tests.support.waiting import wait_until
 
-MOST_IN_FLIGHT = 40
-
-
-def trial(options, clusters, postgres):
-    """Prints what happened, and returns the command's exit status."""
-    began = time.monotonic()
-    rng = random.Random(f"faults {options.seed} {options.setup}")
-    kinds = [kind for kind in options.only if postgres or kind != "restart-postgres"]
-    plan = [kinds[number % len(kinds)] for number in range(options.faults)]
-    rng.shuffle(plan)
-    traffic = Traffic(random.Random(f"traffic {options.seed} {options.setup}"))
-    faults = Faults(clusters, postgres, rng)
-
-    with ThreadPoolExecutor(1) as saboteur:
-        for number, kind in enumerate(plan, 1):
-            print(
-                f"{options.setup}: fault {number} of {len(plan)}, {kind}, after {len(traffic.started)} runs", flush=True
-            )
-            keep_busy(traffic, saboteur.submit(faults.strike, kind), until=options.runs * number // len(plan))
-    settle(traffic, options.patience)
-
-    print(f"\n{options.setup}, seed {options.seed}, {time.monotonic() - began:.0f} s")
-    summarise(traffic, plan)
-    is_broken = judge(traffic)
-    connection.close()
-    return int(is_broken)
+MOST_IN_FLIGHT, FAULTS_AT_ONCE = 40, 8
+_BETWEEN_STARTS = 0.4
 
 
-def keep_busy(traffic, fault, *, until):
-    """Starts this fault's share of the runs, and one more each second for as long as the fault waits or lasts."""
-    last = time.monotonic()
-    while not fault.done() or len(traffic.started) < until:
-        with traffic.through_outages():
-            has_room = len(traffic.started) < until and runs.incomplete().count() < MOST_IN_FLIGHT
-            if has_room or time.monotonic() - last > 1:
-                traffic.start()
-                last = time.monotonic()
-        traffic.act()
-        time.sleep(0.03)
-    fault.result()
+class Trial:
+    def __init__(self, options, setup, site):
+        self._options, self._setup, self.site = options, setup, site
+        self.traffic = Traffic(random.Random(f"traffic {options.seed} {setup}"), site, options.graphs)
+        self.faults, self.watch = faults.Faults(site, options.patience), Watch()
+        self.deaf_clusters = set(site.clusters)
+        self.calm_since = None
 
+    def run(self):
+        """Returns the report, as plain data."""
+        began = time.monotonic()
+        for cluster in self.site.clusters.values():
+            wait_until(lambda cluster=cluster: cluster.ready in cluster.output(), timeout=120, what=cluster.output)
+        self._storm()
+        self._settle()
+        breaches = {promise.__name__.replace("_", " "): list(promise(self)) for promise in PROMISES}
+        title = f"{self._setup}, seed {self._options.seed}, {time.monotonic() - began:.0f} s"
+        if any(breaches.values()) and not self._options.without:
+            title += f". Its logs, ledger and tables are in {self._keep_evidence()}"
+        found = {"title": title, "figures": figures.of(self), "breaches": breaches}
+        connection.close()
+        return found
 
-def settle(traffic, patience):
-    count, moved = 0, time.monotonic()
-    while time.monotonic() - moved < patience:
-        traffic.act()
-        with traffic.through_outages():
-            if not (traffic.has_plans or runs.incomplete().exists()):
-                break
-            if (now := Checkpoint.objects.count()) != count:
-                count, moved = now, time.monotonic()
-        time.sleep(0.05)
-    time.sleep(1)  # for the steps of cancelled runs, and of thawed workers, to try their commits
+    def _storm(self):
+        options, rng = self._options, random.Random(f"faults {self._options.seed} {self._setup}")
+        plan = faults.plan(options.only, options.faults, self._setup, rng)
+        going, launched, last_start, last_fault = [], 0, 0, 0
+        with ThreadPoolExecutor(FAULTS_AT_ONCE) as saboteurs:
+            while going or launched < len(plan):
+                now = time.monotonic()
+                if launched < len(plan) and len(going) < FAULTS_AT_ONCE and now - last_fault > options.pace:
+                    going.append(saboteurs.submit(self.faults.strike, plan[launched], random.Random(rng.random())))
+                    launched, last_fault = launched + 1, now
+                    if launched % 50 == 0:
+                        print(f"{self._setup}: fault {launched} of {len(plan)}", flush=True)
+                for fault in [fault for fault in going if fault.done()]:
+                    going.remove(fault)
+                    fault.result()
+                if now - last_start > _BETWEEN_STARTS and not self.faults.wants_lull:
+                    last_start = now
+                    with self.traffic.through_outages():
+                        if runs.incomplete().count() < MOST_IN_FLIGHT:
+                            self.traffic.start()
+                self._go_on()
+        self.calm_since = time.time()
 
+    def _go_on(self):
+        if not self.faults.wants_lull:
+            self.traffic.act()
+        with self.traffic.through_outages():
+            self.watch.look()
+        time.sleep(0.1)
 
-def summarise(traffic, plan):
-    def listed(counter):
-        return ", ".join(f"{count} {name}" for name, count in sorted(counter.items()))
+    def _settle(self):
+        """Until all is done, or nothing but the clock has moved for too long."""
+        for name in self.site.clusters:
+            file("took a task", name).unlink(missing_ok=True)
+        count, moved = 0, time.monotonic()
+        while time.monotonic() - moved < self._options.patience:
+            self._go_on()
+            if max(self.watch.ticks, default=0) > self.calm_since:
+                file("no more ticks").touch()
+            self.deaf_clusters -= {marker.name for marker in file("took a task").iterdir()}
+            with self.traffic.through_outages():
+                if self.deaf_clusters:
+                    broker.send("")
+                elif file("no more ticks").exists() and not self._has_work():
+                    time.sleep(0.3)  # for a tick under way, and for the late commits of cancelled and thawed steps
+                    if not self._has_work():
+                        break
+                if (now := Checkpoint.objects.exclude(run__graph="chaos_clock").count()) != count:
+                    count, moved = now, time.monotonic()
+        for cluster in self.site.clusters.values():
+            cluster.kill()  # so that the checks all see the same rows
+        self.watch.look()
 
-    statuses = Counter(Run.objects.filter(parent=None).values_list("status", flat=True))
-    repeated = Checkpoint.objects.filter(kind="step", attempt__gt=1).exclude(node="transfer").count()
-    print(f"  {len(plan)} faults: {listed(Counter(plan))}")
-    print(f"  {len(traffic.started)} runs and {len(traffic.forks)} forks: {listed(statuses)}")
-    print(f"  {Checkpoint.objects.count()} checkpoints, {Ledger.objects.count()} business rows")
-    print(f"  {repeated} steps committed on a later attempt, not counting the flaky gateway's")
-    print(f"  {listed({'answers': len(traffic.answers), **traffic.counts})}")
+    def _has_work(self):
+        busy = self.traffic.has_plans or self.site.gateway.in_progress()
+        return busy or runs.incomplete().exists() or Notice.objects.exists()
 
-
-def judge(traffic):
-    is_broken = False
-    for promise in PROMISES:
-        breaches = list(promise(traffic))
-        is_broken |= bool(breaches)
-        print(f"  {promise.__name__.replace('_', ' ')}: {f'BROKEN {len(breaches)} times' if breaches else 'held'}")
-        for breach in breaches[:5]:
-            print(f"    {breach}")
-    return is_broken
+    def _keep_evidence(self):
+        folder = Path(tempfile.mkdtemp(prefix="agentflow-chaos-evidence-"))
+        for name, cluster in self.site.clusters.items():
+            (folder / f"{name}.log").write_text(cluster.output())
+        notes = {"faults": self.faults.struck, "silences": self.faults.silences, "calls": self.site.gateway.calls}
+        for name, rows in notes.items():
+            (folder / f"{name}.jsonl").write_text("".join(json.dumps(row, default=vars) + "\n" for row in rows))
+        call_command("dumpdata", "agentflow", "bank", format="jsonl", output=folder / "tables.jsonl", verbosity=0)
+        return folder

@@ -1,4 +1,4 @@
-"""What must hold once the faults have stopped. Each check yields a line for each breach."""
+"""The promises about every run: its commits, its decisions and its history."""
 
 import re
 from collections import Counter, defaultdict
@@ -9,14 +9,17 @@ from agentflow import runs
 from agentflow.models import Checkpoint, PendingResponse, Run, Tag
 from tests.bank.models import Account, Ledger
 from tests.chaos import flows
+from tests.chaos.hooks import file
+from tests.chaos.later_flows import booking, clock, payout
+from tests.chaos.setups import OLD
 from tests.chaos.traffic import contents
 
 ENDED = ("completed", "rejected", "cancelled")
 
 
-def one_commit(traffic):
+def one_commit(trial):
     """Each committed step has one business row, and no row lacks its step."""
-    rows = Counter(Ledger.objects.exclude(note__startswith=flows.GATEWAY).values_list("key", "note"))
+    rows = Counter(Ledger.objects.filter(note__in=flows.WRITERS).values_list("key", "note"))
     done = Checkpoint.objects.filter(kind="step", node__in=flows.WRITERS).values_list("run", "node")
     steps = Counter((str(run), node) for run, node in done)
     for run, node in rows.keys() | steps.keys():
@@ -27,32 +30,24 @@ def one_commit(traffic):
         yield f"the stock is {stock.balance}, and its entries come to {moved}"
 
 
-def nothing_doubled(traffic):
-    """Only `draft` is in a loop. Requests to the gateway may repeat, but under one key and within the budget."""
-    rows = Counter(Ledger.objects.exclude(note="draft").values_list("key", "note"))
-    requests = defaultdict(list)
+def nothing_doubled(trial):
+    """Only `draft` is in a loop."""
+    rows = Counter(Ledger.objects.filter(note__in=flows.WRITERS - {"draft"}).values_list("key", "note"))
     for (run, note), count in rows.items():
-        if note.startswith(flows.GATEWAY):
-            requests[run].append(count)
-        elif count > 1:
+        if count > 1:
             yield f"run {run} wrote {note} {count} times"
-    for run in Run.objects.filter(pk__in=requests):
-        counts = requests[str(run.pk)]
-        if len(counts) > 1:
-            yield f"run {run.pk} called the gateway with {len(counts)} keys"
-        if not sum(counts) * flows.FEE <= run.spent <= run.budget:
-            yield f"run {run.pk} made {sum(counts)} requests, and spent {run.spent} of {run.budget}"
 
 
-def nothing_lost(traffic):
+def nothing_lost(trial):
     """Whatever a caller was told has happened, and each completed run has been the whole way."""
     tops = {run.pk: run for run in Run.objects.filter(parent=None)}
-    for pk in {*traffic.started, *traffic.forks} - tops.keys():
+    for pk in {*trial.traffic.started, *trial.traffic.forks} - tops.keys():
         yield f"run {pk} is gone"
-    if (count := sum(run.fork_label == "a" for run in tops.values())) != len(traffic.started):
-        yield f"{len(traffic.started)} starts made {count} runs"
+    count = sum(run.fork_label == "a" and run.graph != clock.name for run in tops.values())
+    if count != len(trial.traffic.started):
+        yield f"{len(trial.traffic.started)} starts made {count} runs"
     decided = set(PendingResponse.objects.values_list("pk", "decisions__username", "decisions__decision"))
-    for answer in set(traffic.answers) - decided:
+    for answer in set(trial.traffic.answers) - decided:
         yield f"the answer {answer} is gone"
     for run in tops.values():
         if run.status == "completed" and not _went_the_whole_way(run.graph, run.state):
@@ -63,23 +58,29 @@ def _went_the_whole_way(graph, state):
     if graph == flows.support.name:
         roles = [message["role"] for message in state["messages"]]
         return (state.get("answer"), roles) == ("Done.", ["user", "assistant", "tool", "tool", "assistant"])
-    reads = "".join(f"read{source} " for source in state["sources"])
+    reads = "".join(f"read{source} " for source in state.get("sources", []))
     ways = {
         flows.order.name: "validate reserve (finalise|release)",
         flows.content.name: f"intake search catalogue {reads}(draft )+publish",
         flows.payment.name: "validate transfer record notify",
+        booking.name: f"hold {'pack ' * len(state.get('parcels', []))}close",
+        payout.name: "",
+        clock.name: "tick",
     }
-    return re.fullmatch(ways[graph], " ".join(state["log"]))
+    return re.fullmatch(ways[graph], " ".join(state.get("log", [])))
 
 
-def nothing_stranded(traffic):
+def nothing_stranded(trial):
+    """Only a booking whose reply was garbled may end as failed: it gives up."""
     for run in Run.objects.exclude(status__in=ENDED):
-        yield f"run {run.pk} of {run.graph} is {run.status} at {run.node} ({run.reason!r}, due {run.due})"
+        if run.status == "failed" and run.released and run.state.get("is_garbled"):
+            continue
+        yield f"run {run.pk} of {run.graph} is {run.status} at {run.node}: {run.reason!r}, {run.error!r}, {run.due}"
     for pending in PendingResponse.objects.filter(status="open"):
         yield f"question {pending.pk} of run {pending.run_id} is still open"
 
 
-def one_decision(traffic):
+def one_decision(trial):
     """Money moves only on a full set of approvals, and by the amount that they approved."""
     approved = {}
     for pending in PendingResponse.objects.filter(status="answered").prefetch_related("decisions", "run"):
@@ -93,23 +94,26 @@ def one_decision(traffic):
             if needs_two and len({one.username for one in decisions}) < 2:
                 yield f"question {pending.pk} approved {amount} with one person"
     roots = {str(pk): str(root) for pk, root in Run.objects.values_list("pk", "root")}
-    for key, note in (("transfer", flows.GATEWAY), ("refund", "refund")):
-        for row in Ledger.objects.filter(note__startswith=note):
-            if row.amount != (amount := approved.get((key, roots[row.key]))):
-                yield f"run {row.key} made a {key} of {row.amount}, and {amount} was approved"
+    payments = {str(pk) for pk in Run.objects.filter(graph=flows.payment.name).values_list("pk", flat=True)}
+    moved = [("transfer", call.run, call.amount) for call in trial.site.gateway.calls if call.run in payments]
+    moved += [("refund", row.key, row.amount) for row in Ledger.objects.filter(note="refund")]
+    for key, run, amount in moved:
+        if amount != approved.get((key, roots[run])):
+            yield f"run {run} made a {key} of {amount}, and {approved.get((key, roots[run]))} was approved"
 
 
-def cancelling_is_final(traffic):
-    for run in Run.objects.filter(pk__in=traffic.checkpoints_at_cancel):
-        later = Checkpoint.objects.filter(root=run.pk).count() - traffic.checkpoints_at_cancel[run.pk]
+def cancelling_is_final(trial):
+    for run in Run.objects.filter(pk__in=trial.traffic.checkpoints_at_cancel):
+        made = Checkpoint.objects.filter(root=run.pk).exclude(kind="undo").count()
+        later = made - trial.traffic.checkpoints_at_cancel[run.pk]
         if later or run.status != "cancelled":
             yield f"run {run.pk} is {run.status}, with {later} checkpoints made after it was cancelled"
 
 
-def history_is_never_rewritten(traffic):
+def history_is_never_rewritten(trial):
     """Each run's checkpoints are one unchanged line up to its head. Its log has no gap, and it has one tag."""
     now = contents(Checkpoint.objects.all())
-    for pk, row in traffic.seen.items():
+    for pk, row in trial.traffic.seen.items():
         if now.get(pk) != row:
             yield f"checkpoint {pk} has changed"
     parents = defaultdict(dict)
@@ -129,12 +133,14 @@ def history_is_never_rewritten(traffic):
             yield f"run {run.pk} has {tags[run.pk, run.status]} tags that say {run.status}"
 
 
-PROMISES = (
-    one_commit,
-    nothing_doubled,
-    nothing_lost,
-    nothing_stranded,
-    one_decision,
-    cancelling_is_final,
-    history_is_never_rewritten,
-)
+def each_cluster_works_on(trial):
+    """Or the other cluster would hide one that has hung."""
+    for name in trial.deaf_clusters:
+        yield f"the {name} cluster took no task after the last fault"
+    if OLD in trial.site.clusters and not file("steps", OLD).exists():
+        yield "the old cluster made no step"
+
+
+def each_fault_struck(trial):
+    for kind in trial.faults.missed:
+        yield f"{kind} waited in vain for its target"
