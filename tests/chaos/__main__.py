@@ -45,7 +45,7 @@ def main():
     if len(options.setup) == 1:
         return show(run(options, *options.setup))
     # django-q2 reads its broker once, at import, so each setup needs a process of its own.
-    with ProcessPoolExecutor(len(options.setup), multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(len(options.setup), multiprocessing.get_context("fork")) as pool:
         trials = [pool.submit(run, options, setup) for setup in options.setup]
         for trial in trials:
             if not trial.exception():

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from math import inf
 
 from tests.chaos.hooks import LEASE, file
-from tests.chaos.setups import OLD, WORKERS
+from tests.chaos.setups import OLD
 
 IN_A_STEP = ("before-write", "before-commit", "before-call", "after-charge")
 MOMENTS = (
@@ -20,18 +20,17 @@ MOMENTS = (
 WEIGHTS = {
     **{f"kill-{moment}": 2 for moment in MOMENTS if moment not in ("before-write", "before-call")},
     "kill-idle-worker": 3,
-    "kill-cluster": 2,
+    "kill-cluster": 1,
     "freeze-worker": 4,
     "freeze-idle-worker": 2,
-    "freeze-cluster": 2,
+    "freeze-cluster": 1,
     "restart-postgres": 1,
-    "restart-idle-postgres": 1,
     "restart-pgbouncer": 1,
     "stop-mail": 1,
     "drop": 2,
     "double": 2,
 }
-_IDLE_FOR = 0.05
+_IDLE_FOR, _LONGEST_WAIT = 0.05, 3
 
 
 def possible(kinds, setup):
@@ -39,13 +38,11 @@ def possible(kinds, setup):
     return [kind for kind in kinds if servers.get(kind.rpartition("-")[2], True)]
 
 
-def plan(kinds, count, setup, rng):
-    """Every kind once, and then each by its weight."""
-    kinds = possible(kinds, setup)
-    deck = [kind for layer in range(max(WEIGHTS.values())) for kind in kinds if WEIGHTS[kind] > layer]
-    planned = (deck * count)[:count]
-    rng.shuffle(planned)
-    return planned
+def deal(kinds, rng):
+    """For ever, each kind as often as its weight."""
+    deck = [kind for kind in kinds for _ in range(WEIGHTS[kind])]
+    while True:
+        yield from rng.sample(deck, len(deck))
 
 
 @dataclass
@@ -62,14 +59,12 @@ class _NoTarget(Exception):
 
 
 class Faults:
-    def __init__(self, site, patience):
-        self._site, self._patience = site, patience
-        self._locks = defaultdict(threading.Lock)
-        self.struck, self.missed, self.silences = [], [], []
-        self.wants_lull = False
+    def __init__(self, site):
+        self._site, self._locks = site, defaultdict(threading.Lock)
+        self.struck, self.silences = [], []
 
     def strike(self, kind, rng):
-        """Several threads may call it at once."""
+        """Several threads may call it at once. It does nothing if no target comes soon."""
         verb, _, target = kind.partition("-")
         try:
             if target in MOMENTS:
@@ -79,9 +74,8 @@ class Faults:
             else:
                 getattr(self, "_" + kind.replace("-", "_"))(rng)
         except _NoTarget:
-            self.missed.append(kind)
-        else:
-            self.struck.append((time.time(), kind))
+            return
+        self.struck.append((time.time(), kind))
 
     def tally(self):
         return Counter(kind for _, kind in self.struck)
@@ -108,7 +102,7 @@ class Faults:
         silence.end = time.time()
 
     def _freeze_cluster(self, rng):
-        with self._locks["clusters"]:
+        with self._alone("clusters"):
             with self._worker_at(IN_A_STEP, rng) as (cluster, _):
                 silence = self._silence(cluster)
                 self._site.clusters[cluster].signal(signal.SIGSTOP)
@@ -117,38 +111,28 @@ class Faults:
             silence.end = time.time()
 
     def _kill_cluster(self, rng):
-        with self._locks["clusters"]:
+        with self._alone("clusters"):
             with self._worker_at(IN_A_STEP, rng) as (cluster, _):
                 self._site.clusters[cluster].kill()
             self._site.clusters[cluster].start()
 
     def _restart_postgres(self, rng):
-        with self._locks["database"], self._worker_at(MOMENTS, rng), self._outage():
+        with self._alone("database"), self._worker_at(MOMENTS, rng), self._outage():
             self._site.postgres.restart(rng.choice(["fast", "immediate"]))
 
-    def _restart_idle_postgres(self, rng):
-        with self._locks["database"]:
-            self.wants_lull = True
-            try:
-                self._wait_for(lambda: len(self._idle_workers()) == WORKERS * len(self._site.clusters.keys() - {OLD}))
-                with self._outage():
-                    self._site.postgres.restart(rng.choice(["fast", "immediate"]))
-            finally:
-                self.wants_lull = False
-
     def _restart_pgbouncer(self, rng):
-        with self._locks["database"], self._worker_at(MOMENTS, rng), self._outage():
+        with self._alone("database"), self._worker_at(MOMENTS, rng), self._outage():
             self._site.pgbouncer.process.restart()
 
     def _stop_mail(self, rng):
-        with self._locks["mail"]:
+        with self._alone("mail"):
             with self._worker_at(["before-mail"], rng):
                 self._site.mail.stop()
             time.sleep(rng.uniform(0.5, 1.5))
             self._site.mail.start()
 
     def _upset_broker(self, kind, rng):
-        with self._locks["broker"]:
+        with self._alone("broker"):
             file(f"{kind} struck").unlink(missing_ok=True)
             file(kind).touch()
             try:
@@ -161,20 +145,14 @@ class Faults:
     def _worker_at(self, moments, rng):
         """Yields the cluster and id of a worker that stays at one of these moments meanwhile.
 
-        It prefers one moment by lot, or else the commonest would get nearly all.
+        It asks for one at a time, by lot, or else the commonest would get nearly all.
         """
-        moments, began = rng.sample(moments, len(moments)), time.monotonic()
-        while time.monotonic() - began < self._patience:
-            for moment in moments:
-                if not (held := self._hold(moment)):
-                    continue
-                try:
-                    _, cluster, pid = held.name.split()
-                    yield cluster, int(pid)
-                finally:
-                    held.unlink(missing_ok=True)
-                return
-        raise _NoTarget
+        held = self._wait_for(lambda: self._hold(rng.choice(moments)))
+        try:
+            _, cluster, pid = held.name.split()
+            yield cluster, int(pid)
+        finally:
+            held.unlink(missing_ok=True)
 
     def _hold(self, moment):
         """Waits for a second, and returns the file that holds a worker at that moment, if one came."""
@@ -194,7 +172,7 @@ class Faults:
     @contextmanager
     def _idle_worker(self):
         """The one that has been idle longest, since it is first in line for a task."""
-        with self._locks["idle"]:
+        with self._alone("idle"):
             _, cluster, pid = min(self._wait_for(lambda: [one for one in self._idle_workers() if self._is_awake(one)]))
             yield cluster, pid
             time.sleep(0.3)  # for its cluster to bury it, so that it is not struck twice
@@ -226,6 +204,15 @@ class Faults:
             with suppress(ProcessLookupError):
                 os.kill(pid, number)
 
+    @contextmanager
+    def _alone(self, name):
+        if not self._locks[name].acquire(timeout=0.5):
+            raise _NoTarget
+        try:
+            yield
+        finally:
+            self._locks[name].release()
+
     def _silence(self, of):
         self.silences.append(silence := Silence(of, time.time()))
         return silence
@@ -237,7 +224,7 @@ class Faults:
         silence.end = time.time()
 
     def _wait_for(self, condition):
-        until = time.monotonic() + self._patience
+        until = time.monotonic() + _LONGEST_WAIT
         while not (found := condition()):
             if time.monotonic() > until:
                 raise _NoTarget

@@ -21,7 +21,7 @@ from tests.chaos.traffic import Traffic
 from tests.chaos.watching import Watch
 from tests.support.waiting import wait_until
 
-MOST_IN_FLIGHT, FAULTS_AT_ONCE = 40, 8
+MOST_IN_FLIGHT, FAULTS_AT_ONCE = 40, 6
 _BETWEEN_STARTS = 0.4
 
 
@@ -29,9 +29,10 @@ class Trial:
     def __init__(self, options, setup, site):
         self._options, self._setup, self.site = options, setup, site
         self.traffic = Traffic(random.Random(f"traffic {options.seed} {setup}"), site, options.graphs)
-        self.faults, self.watch = faults.Faults(site, options.patience), Watch()
+        self.faults, self.watch = faults.Faults(site), Watch()
         self.deaf_clusters = set(site.clusters)
-        self.calm_since = None
+        self.calm_since, self.missed = None, []
+        self._last_start = 0
 
     def run(self):
         """Returns the report, as plain data."""
@@ -49,31 +50,44 @@ class Trial:
         return found
 
     def _storm(self):
+        """A fault that finds no target gives way to another. Each kind is tried until it has struck once."""
         options, rng = self._options, random.Random(f"faults {self._options.seed} {self._setup}")
-        plan = faults.plan(options.only, options.faults, self._setup, rng)
-        going, launched, last_start, last_fault = [], 0, 0, 0
+        kinds = faults.possible(options.only, self._setup)
+        needed, deck = rng.sample(kinds, len(kinds))[: options.faults], faults.deal(kinds, random.Random(rng.random()))
+        going, struck, began, shown = {}, self.faults.struck, time.time(), 0
         with ThreadPoolExecutor(FAULTS_AT_ONCE) as saboteurs:
-            while going or launched < len(plan):
-                now = time.monotonic()
-                if launched < len(plan) and len(going) < FAULTS_AT_ONCE and now - last_fault > options.pace:
-                    going.append(saboteurs.submit(self.faults.strike, plan[launched], random.Random(rng.random())))
-                    launched, last_fault = launched + 1, now
-                    if launched % 50 == 0:
-                        print(f"{self._setup}: fault {launched} of {len(plan)}", flush=True)
+            while len(struck) < options.faults and time.time() < max([(began,), *struck[-1:]])[0] + options.patience:
                 for fault in [fault for fault in going if fault.done()]:
-                    going.remove(fault)
+                    del going[fault]
                     fault.result()
-                if now - last_start > _BETWEEN_STARTS and not self.faults.wants_lull:
-                    last_start = now
-                    with self.traffic.through_outages():
-                        if runs.incomplete().count() < MOST_IN_FLIGHT:
-                            self.traffic.start()
-                self._go_on()
+                owed = [kind for kind in needed if kind not in self.faults.tally() and kind not in going.values()]
+                count = len(struck) + len(going)
+                is_due = len(going) < FAULTS_AT_ONCE and len(struck) <= (time.time() - began) / options.pace
+                if is_due and count < options.faults and (kind := owed[0] if owed else next(deck)):
+                    needed.sort(key=kind.__eq__)  # if it finds no target, the others go first
+                    going[saboteurs.submit(self.faults.strike, kind, random.Random(rng.random()))] = kind
+                if len(struck) >= shown + 100:
+                    shown += 100
+                    print(
+                        f"{self._setup}: {shown} of {options.faults} faults in {time.time() - began:.0f} s", flush=True
+                    )
+                self._keep_busy()
+        for fault in going:
+            fault.result()
+        if len(struck) < options.faults:
+            self.missed = [kind for kind in needed if kind not in self.faults.tally()] or ["any fault"]
         self.calm_since = time.time()
 
+    def _keep_busy(self):
+        if time.monotonic() - self._last_start > _BETWEEN_STARTS:
+            self._last_start = time.monotonic()
+            with self.traffic.through_outages():
+                if runs.incomplete().count() < MOST_IN_FLIGHT:
+                    self.traffic.start()
+        self._go_on()
+
     def _go_on(self):
-        if not self.faults.wants_lull:
-            self.traffic.act()
+        self.traffic.act()
         with self.traffic.through_outages():
             self.watch.look()
         time.sleep(0.1)

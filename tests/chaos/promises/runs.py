@@ -142,5 +142,5 @@ def each_cluster_works_on(trial):
 
 
 def each_fault_struck(trial):
-    for kind in trial.faults.missed:
+    for kind in trial.missed:
         yield f"{kind} waited in vain for its target"
