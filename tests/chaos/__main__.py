@@ -60,7 +60,9 @@ def main():
 
 
 def run(options, setup):
-    with setups.running(setup, beside=options.beside, without=options.without) as site:
+    with setups.running(
+        setup, beside=options.beside, without=options.without, has_agent="support" in options.graphs
+    ) as site:
         django.setup()
         from tests.chaos.trial import Trial
 

@@ -6,7 +6,7 @@ from agentflow.models import Checkpoint, Run
 from agentflow.models.effect import Effect
 from tests.bank.models import Ledger
 from tests.chaos.hooks import file
-from tests.chaos.promises import limits
+from tests.chaos.promises import clock, limits
 from tests.chaos.setups import OLD
 
 
@@ -37,7 +37,7 @@ def of(trial):
         },
         "undos": {"committed": kinds["undo"], "in doubt": undone.filter(in_doubt=True).count()},
         "limits": {**limits.figures(trial), **trial.watch.counts},
-        "ticks": Counter(tick.outcome for tick in trial.watch.ticks.values()),
+        "ticks": Counter(tick.outcome for tick in clock.recorded_ticks().values()),
         "mails": {"received": sum(map(len, mails.values())), "repeats": sum(len(ids) - 1 for ids in mails.values())},
     }
 

@@ -101,5 +101,6 @@ def install_in_engine():
     _reach_after(EmailBackend, "send_messages", "after-mail")
     # No setting shortens these as LEASE shortens the rest.
     mail.CLAIMED_FOR, mail._FIRST_DELAY, mail._LONGEST_DELAY = 2 * LEASE, LEASE / 4, LEASE
+    scheduler.KEPT_TICKS = 100_000  # so that each can be checked at the end
     scheduled = scheduler.scheduled
     scheduler.scheduled = lambda: {} if file("no more ticks").exists() else scheduled()

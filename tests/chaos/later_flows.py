@@ -4,7 +4,10 @@ import json
 import time
 from contextvars import ContextVar
 from datetime import datetime
+from importlib import import_module
 from typing import Annotated, TypedDict
+
+from django.conf import settings
 
 from agentflow import END, START, Graph, Limit, Recover, Retry, Review, Wait, append, register
 from tests.bank.models import Ledger
@@ -12,9 +15,11 @@ from tests.chaos import flows, gateway, hooks, sabotage
 
 hooks.install_in_engine()
 sabotage.install()
+if hooks.CLUSTER:  # as a cluster's system checks would, or each new worker pays for it with its first mail
+    import_module(settings.ROOT_URLCONF)
 
 GATEWAY = Limit("chaos_gateway", rate=7, concurrency=3)
-PAYEE = Limit("chaos_payee", rate=3, concurrency=1, key=lambda payee: payee)
+PAYEE = Limit("chaos_payee", rate=2, concurrency=1, key=lambda payee: payee)
 APPROVERS = "approvers"
 NOTES, TICK = 2, 1
 DID, UNDID = "did ", "undid "

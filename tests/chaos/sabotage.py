@@ -59,7 +59,10 @@ def idle_waiting():
 
 @guard("money moves once", "payout", "kill-after-charge")
 def steady_key():
-    swap("execution.context.StepContext.idempotency_key", lambda real: property(lambda ctx: uuid.uuid4().hex))
+    swap(
+        "execution.context.StepContext.idempotency_key",
+        lambda real: property(lambda ctx: f"{real.fget(ctx)}-{ctx.attempt}"),
+    )
 
 
 @guard("a visit is undone once", "booking", "kill-after-charge")

@@ -33,7 +33,7 @@ class Site:
 
 
 @contextmanager
-def running(setup, *, beside, without):
+def running(setup, *, beside, without, has_agent):
     """Also points this process's environment at it. The clusters may still be starting."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="agentflow-chaos-")))
@@ -51,7 +51,11 @@ def running(setup, *, beside, without):
 
         engine = {"LEASE": LEASE, "CONCURRENCY": CONCURRENCY}
         q_cluster = {"workers": WORKERS, "poll": 0.05, **broker}
-        new = {"flows": ["tests.chaos.later_flows"], "agentflow": {**engine, "BASE_URL": "https://chaos.example"}}
+        flows = ["tests.chaos.agent_flows" if has_agent else "tests.chaos.flows"]
+        new = {
+            "flows": [*flows, "tests.chaos.later_flows"],
+            "agentflow": {**engine, "BASE_URL": "https://chaos.example"},
+        }
         os.environ.update(
             django_env(url, **new, q_cluster={**q_cluster, "log_level": "ERROR"}),
             CHAOS_FOLDER=str(folder),
@@ -63,7 +67,7 @@ def running(setup, *, beside, without):
             env = {"CHAOS_CLUSTER": name}
             if name == OLD:
                 env["PYTHONPATH"] = str(tree := _export(beside, folder / "export"))
-                cluster = Cluster(url, env=env, q_cluster=q_cluster, flows=["tests.chaos.flows"], agentflow=engine)
+                cluster = Cluster(url, env=env, q_cluster=q_cluster, flows=flows, agentflow=engine)
                 cluster.cwd = tree
             else:
                 cluster = Cluster(url, env=env, q_cluster=q_cluster, settings=mail.settings, **new)
@@ -84,6 +88,6 @@ def _export(commit, tree):
     tree.mkdir()
     archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
     subprocess.run(["tar", "-x"], input=archive, cwd=tree, check=True)
-    for name in ("tests/chaos/flows.py", "tests/chaos/gateway.py", "tests/chaos/hooks.py", "project/database.py"):
-        shutil.copy(ROOT / name, tree / name)
+    shutil.copytree(ROOT / "tests/chaos", tree / "tests/chaos", dirs_exist_ok=True)
+    shutil.copy(ROOT / "project/database.py", tree / "project")  # which reads a PgBouncer's URL
     return tree

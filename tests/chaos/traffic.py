@@ -80,7 +80,7 @@ class Traffic:
         elif name == "payout":
             self._start_payouts()
         else:
-            self._start_demo(getattr(flows, name))
+            self._start_demo(f"chaos_{name}")
 
     def _start(self, graph, given, **options):
         key, at = str(len(self.started)), self._rng.random() < PUT_OFF_SHARE and self._rng.uniform(0.5, 1.5)
@@ -94,7 +94,7 @@ class Traffic:
     def _start_demo(self, graph):
         rng = self._rng
         given = {"amount": rng.randint(1, 9000), "sources": list(range(rng.randint(0, 3)))}
-        run = self._start(graph, {"prompt": "It arrived damaged."} if graph is flows.support else given)
+        run = self._start(graph, {"prompt": "It arrived damaged."} if graph == flows.SUPPORT else given)
         if rng.random() < CANCELLED_SHARE:
             self._plan(0.6, self._cancel, run)
         if rng.random() < FORKED_SHARE:

@@ -16,13 +16,15 @@ from agentflow.models import Checkpoint
 from agentflow.models.notice import Notice
 from tests.chaos import faults, figures
 from tests.chaos.hooks import file
+from tests.chaos.later_flows import clock
 from tests.chaos.promises import PROMISES
+from tests.chaos.promises.clock import recorded_ticks
 from tests.chaos.traffic import Traffic
 from tests.chaos.watching import Watch
 from tests.support.waiting import wait_until
 
 MOST_IN_FLIGHT, FAULTS_AT_ONCE = 40, 6
-_BETWEEN_STARTS = 0.4
+_BETWEEN_STARTS = 0.35
 
 
 class Trial:
@@ -90,7 +92,7 @@ class Trial:
         self.traffic.act()
         with self.traffic.through_outages():
             self.watch.look()
-        time.sleep(0.1)
+        time.sleep(0.15)
 
     def _settle(self):
         """Until all is done, or nothing but the clock has moved for too long."""
@@ -99,17 +101,17 @@ class Trial:
         count, moved = 0, time.monotonic()
         while time.monotonic() - moved < self._options.patience:
             self._go_on()
-            if max(self.watch.ticks, default=0) > self.calm_since:
-                file("no more ticks").touch()
             self.deaf_clusters -= {marker.name for marker in file("took a task").iterdir()}
             with self.traffic.through_outages():
+                if max(recorded_ticks(), default=0) > self.calm_since:
+                    file("no more ticks").touch()
                 if self.deaf_clusters:
                     broker.send("")
                 elif file("no more ticks").exists() and not self._has_work():
                     time.sleep(0.3)  # for a tick under way, and for the late commits of cancelled and thawed steps
                     if not self._has_work():
                         break
-                if (now := Checkpoint.objects.exclude(run__graph="chaos_clock").count()) != count:
+                if (now := Checkpoint.objects.exclude(run__graph=clock.name).count()) != count:
                     count, moved = now, time.monotonic()
         for cluster in self.site.clusters.values():
             cluster.kill()  # so that the checks all see the same rows

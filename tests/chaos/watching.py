@@ -7,8 +7,7 @@ from django.db.models import Count, OuterRef, Subquery
 
 from agentflow.models import Run
 from agentflow.models.limits import Line, Place
-from agentflow.models.schedule import Schedule
-from tests.chaos.later_flows import clock, payout
+from tests.chaos.later_flows import payout
 
 Waiter = namedtuple("Waiter", "pk token wait wait_key priority lane attempt")
 
@@ -28,15 +27,12 @@ class Inbox:
 
 class Watch:
     def __init__(self):
-        self.ticks = {}
         self.miscounted = {}
         self.passed_over, self.starved = [], []
         self.counts = Counter()
         self._payouts, self._calls_while_waiting = {}, {}
 
     def look(self):
-        for schedule in Schedule.objects.filter(pk=clock.name):
-            self.ticks.update({tick.at: tick for tick in schedule._ticks})
         places = Place.objects.filter(line=OuterRef("pk")).values("line").annotate(count=Count("pk")).values("count")
         for line in Line.objects.annotate(places=Subquery(places)):
             if line.used + line.called != (line.places or 0):

@@ -4,7 +4,12 @@ from collections import defaultdict
 from itertools import pairwise
 
 from agentflow.models import Checkpoint, Run
+from agentflow.models.schedule import Schedule
 from tests.chaos.later_flows import TICK, clock
+
+
+def recorded_ticks():
+    return {tick.at: tick for schedule in Schedule.objects.filter(pk=clock.name) for tick in schedule._ticks}
 
 
 def _runs_by_tick():
@@ -29,16 +34,16 @@ def nothing_starts_early(trial):
 
 def a_tick_starts_one_run(trial):
     """Exactly the ticks that are recorded as started have a run."""
-    found = _runs_by_tick()
-    recorded = {at: [tick.run] for at, tick in trial.watch.ticks.items() if tick.outcome == "started"}
+    found, ticks = _runs_by_tick(), recorded_ticks()
+    recorded = {at: [tick.run] for at, tick in ticks.items() if tick.outcome == "started"}
     for at in found.keys() | recorded.keys():
         if (made := [str(run.pk) for run in found[at]]) != recorded.get(at):
-            yield f"the tick at {at} started {made}, and is recorded as {trial.watch.ticks.get(at)}"
+            yield f"the tick at {at} started {made}, and is recorded as {ticks.get(at)}"
 
 
 def no_tick_is_lost(trial):
     """Each was started, skipped or missed on the record, and the schedule goes on after the last fault."""
-    ticks = [tick for _, tick in sorted(trial.watch.ticks.items())]
+    ticks = [tick for _, tick in sorted(recorded_ticks().items())]
     for tick, following in pairwise(ticks):
         if tick.outcome == "failed" or (tick.outcome != "missed" and following.at != tick.at + TICK):
             yield f"{tick} is followed by {following}"

@@ -55,7 +55,7 @@ def nothing_lost(trial):
 
 
 def _went_the_whole_way(graph, state):
-    if graph == flows.support.name:
+    if graph == flows.SUPPORT:
         roles = [message["role"] for message in state["messages"]]
         return (state.get("answer"), roles) == ("Done.", ["user", "assistant", "tool", "tool", "assistant"])
     reads = "".join(f"read{source} " for source in state.get("sources", []))
