@@ -113,7 +113,7 @@ class Traffic:
     def _start_booking(self):
         rng, fate, thread = self._rng, FATES[self._bookings % len(FATES)], f"booking-{self._bookings}"
         self._bookings += 1
-        parcels, takes = list(range(rng.randint(1, 2))), 0.8 if fate == "cancelled in its call" else 0.05
+        parcels, takes = list(range(rng.randint(1, 2))), 1.5 if fate == "cancelled in its call" else 0.05
         given = {"amount": rng.randint(1, 9000), "parcels": parcels, "takes": takes, "is_garbled": fate == "garbled"}
         run = self._start(booking, given, thread=thread, priority=rng.choice([0, 5]), lane="bookings")
         notes = [("note", f"note{number}", None) for number in range(rng.choice([1, NOTES, NOTES, NOTES + 1]))]

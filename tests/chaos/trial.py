@@ -42,7 +42,9 @@ class Trial:
         for cluster in self.site.clusters.values():
             wait_until(lambda cluster=cluster: cluster.ready in cluster.output(), timeout=120, what=cluster.output)
         self._storm()
+        print(f"{self._setup}: calm after {time.monotonic() - began:.0f} s", flush=True)
         self._settle()
+        print(f"{self._setup}: settled after {time.monotonic() - began:.0f} s", flush=True)
         breaches = {promise.__name__.replace("_", " "): list(promise(self)) for promise in PROMISES}
         title = f"{self._setup}, seed {self._options.seed}, {time.monotonic() - began:.0f} s"
         if any(breaches.values()) and not self._options.without:
@@ -68,8 +70,8 @@ class Trial:
                 if is_due and count < options.faults and (kind := owed[0] if owed else next(deck)):
                     needed.sort(key=kind.__eq__)  # if it finds no target, the others go first
                     going[saboteurs.submit(self.faults.strike, kind, random.Random(rng.random()))] = kind
-                if len(struck) >= shown + 100:
-                    shown += 100
+                if len(struck) >= shown + 50:
+                    shown += 50
                     print(
                         f"{self._setup}: {shown} of {options.faults} faults in {time.time() - began:.0f} s", flush=True
                     )

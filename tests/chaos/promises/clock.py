@@ -6,6 +6,7 @@ from itertools import pairwise
 from agentflow.models import Checkpoint, Run
 from agentflow.models.schedule import Schedule
 from tests.chaos.later_flows import TICK, clock
+from tests.chaos.promises.states import state_of
 
 
 def recorded_ticks():
@@ -15,7 +16,7 @@ def recorded_ticks():
 def _runs_by_tick():
     found = defaultdict(list)
     for run in Run.objects.filter(graph=clock.name):
-        found[run.state["scheduled_at"].timestamp()].append(run)
+        found[state_of(run)["scheduled_at"].timestamp()].append(run)
     return found
 
 

@@ -6,6 +6,7 @@ from collections import Counter
 from agentflow.models import Checkpoint, Run
 from agentflow.models.message import Message
 from tests.chaos.later_flows import booking
+from tests.chaos.promises.states import state_of
 
 
 def a_message_is_stored_once(trial):
@@ -21,7 +22,7 @@ def a_message_is_stored_once(trial):
 def a_message_is_taken_once(trial):
     """By each fork: notes in the order of their sending, and each code by the branch that it matches."""
     for run in Run.objects.filter(parent=None, graph=booking.name):
-        state, sent = run.state, [value for value in trial.traffic.sent[run.thread] if value.startswith("note")]
+        state, sent = state_of(run), [value for value in trial.traffic.sent[run.thread] if value.startswith("note")]
         notes, codes = state.get("notes", []), state.get("codes", [])
         if notes != sent[: len(notes)]:
             yield f"run {run.pk} was sent {sent}, and took {notes}"

@@ -8,6 +8,7 @@ from tests.bank.models import Ledger
 from tests.chaos import flows
 from tests.chaos.later_flows import DID, UNDID, booking, payout
 from tests.chaos.promises.limits import protected_until
+from tests.chaos.promises.states import state_of
 
 _ORDER = ("pack", "charge", "hold")
 
@@ -26,10 +27,10 @@ def money_moves_once(trial):
             yield f"run {run.pk} made {len(own)} calls, and spent {run.spent} of {run.budget}"
         is_fork_of_payment = run.graph == flows.payment.name and run.fork_label != "a"  # its state has no keys
         if run.status == "completed" and (own or not is_fork_of_payment):
-            in_force = {*run.state.get("visits", keys)} - gateway.barred
+            in_force = {*state_of(run).get("visits", keys)} - gateway.barred
             paid = [gateway.charges[key].amount for key in in_force if key in gateway.charges]
-            if paid != [run.state["amount"]]:
-                yield f"run {run.pk} completed for {run.state['amount']}, and the gateway holds {paid}"
+            if paid != [state_of(run)["amount"]]:
+                yield f"run {run.pk} completed for {state_of(run)['amount']}, and the gateway holds {paid}"
     for run in calls:
         yield f"run {run}, which is unknown, called the gateway"
 
@@ -42,7 +43,7 @@ def _notes(prefix):
 def a_visit_is_undone_once(trial):
     """What a completed booking builds on is in force, and all else that any booking did has been reversed."""
     gateway, bookings = trial.site.gateway, Run.objects.filter(parent=None, graph=booking.name)
-    built_on = {key for run in bookings.filter(status="completed") for key in run.state["visits"]}
+    built_on = {key for run in bookings.filter(status="completed") for key in state_of(run)["visits"]}
     did, undid = Counter(key for _, key, _ in _notes(DID)), Counter(key for _, key, _ in _notes(UNDID))
     for key in did.keys() | undid.keys():
         if (did[key], undid[key]) != (1, key not in built_on):

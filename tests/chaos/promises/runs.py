@@ -11,6 +11,7 @@ from tests.bank.models import Account, Ledger
 from tests.chaos import flows
 from tests.chaos.hooks import file
 from tests.chaos.later_flows import booking, clock, payout
+from tests.chaos.promises.states import state_of
 from tests.chaos.setups import OLD
 from tests.chaos.traffic import contents
 
@@ -50,8 +51,8 @@ def nothing_lost(trial):
     for answer in set(trial.traffic.answers) - decided:
         yield f"the answer {answer} is gone"
     for run in tops.values():
-        if run.status == "completed" and not _went_the_whole_way(run.graph, run.state):
-            yield f"run {run.pk} completed with {run.state}"
+        if run.status == "completed" and not _went_the_whole_way(run.graph, state_of(run)):
+            yield f"run {run.pk} completed with {state_of(run)}"
 
 
 def _went_the_whole_way(graph, state):
@@ -73,7 +74,7 @@ def _went_the_whole_way(graph, state):
 def nothing_stranded(trial):
     """Only a booking whose reply was garbled may end as failed: it gives up."""
     for run in Run.objects.exclude(status__in=ENDED):
-        if run.status == "failed" and run.released and run.state.get("is_garbled"):
+        if run.status == "failed" and run.released and state_of(run).get("is_garbled"):
             continue
         yield f"run {run.pk} of {run.graph} is {run.status} at {run.node}: {run.reason!r}, {run.error!r}, {run.due}"
     for pending in PendingResponse.objects.filter(status="open"):
