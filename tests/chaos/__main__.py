@@ -12,7 +12,8 @@ import django
 from tests.chaos import faults, setups
 from tests.chaos.sabotage import GUARDS
 
-GRAPHS = ("order", "content", "payment", "support", "booking", "payout")
+OLD_GRAPHS = ("order", "content", "payment", "support")
+GRAPHS = (*OLD_GRAPHS, "booking", "payout")
 
 
 def parse():
@@ -25,6 +26,7 @@ def parse():
     add("--faults", type=int, default=100, help="for each setup")
     add("--pace", type=float, default=1, help="the least seconds between two faults of a setup")
     add("--only", choices=faults.WEIGHTS, nargs="+", metavar="FAULT", help=f"of: {', '.join(faults.WEIGHTS)}")
+    add("--graphs", choices=GRAPHS, nargs="+", help="what the users start (default: all that both clusters have)")
     add("--patience", type=float, default=60, help="seconds without progress that count as stranded")
     add("--beside", metavar="COMMIT", help="one of the two clusters runs that commit, as in a rolling deploy")
     add("--without", choices=GUARDS, metavar="GUARD", help=f"to show that a check can fail: {', '.join(GUARDS)}")
@@ -32,11 +34,11 @@ def parse():
     if options.faults < 1:
         parser.error("--faults must be 1 or more.")
     guard = GUARDS.get(options.without)
-    options.graphs = guard.graphs if guard else GRAPHS
+    options.graphs = options.graphs or (guard.graphs if guard else OLD_GRAPHS if options.beside else GRAPHS)
     options.only = options.only or (guard.faults if guard else list(faults.WEIGHTS))
     for setup in options.setup:
-        if not faults.possible(options.only, setup):
-            parser.error(f"{setup} has no server for these faults. Change --only or --setup.")
+        if not faults.possible(options.only, setup, options.graphs):
+            parser.error(f"{setup} has no target for these faults. Change --only, --setup or --graphs.")
     return options
 
 

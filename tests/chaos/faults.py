@@ -12,11 +12,16 @@ from math import inf
 from tests.chaos.hooks import LEASE, file
 from tests.chaos.setups import OLD
 
+_WRITING, _CALLING = "order content payment support booking", "payment booking payout"
+MOMENTS = {
+    **dict.fromkeys(("before-write", "before-commit", "after-commit"), _WRITING),
+    **dict.fromkeys(("before-call", "after-charge"), _CALLING),
+    **dict.fromkeys(("in-undo", "after-refund", "taking-message", "before-mail", "after-mail"), "booking"),
+    "in-line": "booking payout",
+    "in-tick": f"{_WRITING} payout",
+}
+"""Where a worker can be caught, and the graphs that take it there. The schedule always ticks."""
 IN_A_STEP = ("before-write", "before-commit", "before-call", "after-charge")
-MOMENTS = (
-    *IN_A_STEP,
-    *("after-commit", "in-undo", "after-refund", "taking-message", "in-line", "in-tick", "before-mail", "after-mail"),
-)
 WEIGHTS = {
     **{f"kill-{moment}": 2 for moment in MOMENTS if moment not in ("before-write", "before-call")},
     "kill-idle-worker": 3,
@@ -33,9 +38,18 @@ WEIGHTS = {
 _IDLE_FOR, _LONGEST_WAIT = 0.05, 3
 
 
-def possible(kinds, setup):
-    servers = {"postgres": not setup.startswith("sqlite"), "pgbouncer": setup.startswith("pgbouncer")}
-    return [kind for kind in kinds if servers.get(kind.rpartition("-")[2], True)]
+def _reached(moments, graphs):
+    return [moment for moment in moments if {*MOMENTS[moment].split()} & {*graphs}]
+
+
+def possible(kinds, setup, graphs):
+    exists = {
+        **{moment: bool(_reached([moment], graphs)) for moment in MOMENTS},
+        "mail": "booking" in graphs,
+        "postgres": not setup.startswith("sqlite"),
+        "pgbouncer": setup.startswith("pgbouncer"),
+    }
+    return [kind for kind in kinds if exists.get(kind.partition("-")[2], True)]
 
 
 def deal(kinds, rng):
@@ -59,8 +73,8 @@ class _NoTarget(Exception):
 
 
 class Faults:
-    def __init__(self, site):
-        self._site, self._locks = site, defaultdict(threading.Lock)
+    def __init__(self, site, graphs):
+        self._site, self._graphs, self._locks = site, graphs, defaultdict(threading.Lock)
         self.struck, self.silences = [], []
 
     def strike(self, kind, rng):
@@ -147,7 +161,7 @@ class Faults:
 
         It asks for one at a time, by lot, or else the commonest would get nearly all.
         """
-        held = self._wait_for(lambda: self._hold(rng.choice(moments)))
+        held = self._wait_for(lambda: self._hold(rng.choice(_reached(moments, self._graphs))))
         try:
             _, cluster, pid = held.name.split()
             yield cluster, int(pid)

@@ -31,7 +31,7 @@ class Trial:
     def __init__(self, options, setup, site):
         self._options, self._setup, self.site = options, setup, site
         self.traffic = Traffic(random.Random(f"traffic {options.seed} {setup}"), site, options.graphs)
-        self.faults, self.watch = faults.Faults(site), Watch()
+        self.faults, self.watch = faults.Faults(site, options.graphs), Watch()
         self.deaf_clusters = set(site.clusters)
         self.calm_since, self.missed = None, []
         self._last_start = 0
@@ -56,7 +56,7 @@ class Trial:
     def _storm(self):
         """A fault that finds no target gives way to another. Each kind is tried until it has struck once."""
         options, rng = self._options, random.Random(f"faults {self._options.seed} {self._setup}")
-        kinds = faults.possible(options.only, self._setup)
+        kinds = faults.possible(options.only, self._setup, options.graphs)
         needed, deck = rng.sample(kinds, len(kinds))[: options.faults], faults.deal(kinds, random.Random(rng.random()))
         going, struck, began, shown = {}, self.faults.struck, time.time(), 0
         with ThreadPoolExecutor(FAULTS_AT_ONCE) as saboteurs:
