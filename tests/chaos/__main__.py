@@ -14,6 +14,7 @@ from tests.chaos.sabotage import GUARDS
 
 OLD_GRAPHS = ("order", "content", "payment", "support")
 GRAPHS = (*OLD_GRAPHS, "booking", "payout")
+USUAL, SABOTAGED = {"faults": 100, "pace": 1, "patience": 60}, {"faults": 8, "pace": 2, "patience": 12}
 
 
 def parse():
@@ -23,16 +24,18 @@ def parse():
         "--setup", choices=setups.SETUPS, nargs="+", default=setups.SETUPS, help="these run side by side (default: all)"
     )
     add("--seed", type=int, default=1, help="fixes the order of faults and the users' dice, not the timing")
-    add("--faults", type=int, default=100, help="for each setup")
-    add("--pace", type=float, default=1, help="the least seconds between two faults of a setup")
+    add("--faults", type=int, help="for each setup (default: 100)")
+    add("--pace", type=float, help="mean seconds between a setup's faults, if targets allow (default: 1)")
     add("--only", choices=faults.WEIGHTS, nargs="+", metavar="FAULT", help=f"of: {', '.join(faults.WEIGHTS)}")
     add("--graphs", choices=GRAPHS, nargs="+", help="what the users start (default: all that both clusters have)")
-    add("--patience", type=float, default=60, help="seconds without progress that count as stranded")
+    add("--patience", type=float, help="seconds without progress that count as stranded (default: 60)")
     add("--beside", metavar="COMMIT", help="one of the two clusters runs that commit, as in a rolling deploy")
     add("--without", choices=GUARDS, metavar="GUARD", help=f"to show that a check can fail: {', '.join(GUARDS)}")
     options = parser.parse_args()
-    if options.faults < 1:
-        parser.error("--faults must be 1 or more.")
+    parser.set_defaults(**SABOTAGED if options.without else USUAL)
+    options = parser.parse_args()
+    if min(options.faults, options.pace, options.patience) <= 0:
+        parser.error("--faults, --pace and --patience must be more than 0.")
     guard = GUARDS.get(options.without)
     options.graphs = options.graphs or (guard.graphs if guard else OLD_GRAPHS if options.beside else GRAPHS)
     options.only = options.only or (guard.faults if guard else list(faults.WEIGHTS))

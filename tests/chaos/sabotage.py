@@ -47,8 +47,8 @@ def skip(path):
 
 @guard("nothing doubled", "order content", "freeze-cluster")
 def fence():
-    # It has two forms: a condition in the commit's SQL, and the same comparison made under a lock.
-    swap("execution.commit._FENCE", lambda real: "id = %s AND (token = %s OR head_id = %s OR true)")
+    # On PostgreSQL it has two forms: a condition in the commit's SQL, and the same comparison made under a lock.
+    swap("tree.plain_commit._OWN", lambda real: real.replace(" AND token = fence AND head_id = head", ""))
     swap("tree.transaction.owns", lambda real: lambda claimed, now: True)
 
 

@@ -7,14 +7,22 @@ import sys
 
 import pytest
 
+from tests.chaos.faults import WEIGHTS
+from tests.chaos.sabotage import GUARDS
 from tests.support.databases import chosen_vendor
 from tests.support.postgres import find_programs
 from tests.support.processes import ROOT
 
+QUICK = (
+    *("kill-before-commit", "kill-after-commit", "kill-after-charge", "kill-idle-worker", "kill-cluster"),
+    *("freeze-cluster", "restart-postgres", "drop", "double"),
+)
+"""The short matrix has no time to wait for the rarer moments."""
+
 
 def chaos(*arguments):
     """The command's exit status and output."""
-    command = [sys.executable, "-m", "tests.chaos", *arguments]
+    command = [sys.executable, "-m", "tests.chaos", *map(str, arguments)]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     return done.returncode, done.stdout + done.stderr
 
@@ -24,24 +32,24 @@ def require(program, found):
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{program} was not found")
 
 
-def test_the_promises_hold_under_every_kind_of_fault():
+def test_the_promises_hold_under_faults():
     setup = "sqlite-orm"
     if chosen_vendor() == "postgres":
         require("PostgreSQL's initdb", find_programs())
         setup = "postgres-redis" if shutil.which("redis-server") else "postgres-orm"
+    size = ["--faults", len(QUICK), "--only", *QUICK] if os.environ.get("TEST_SHORT") else ["--faults", len(WEIGHTS)]
 
-    status, output = chaos("--setup", setup, "--runs", "40", "--faults", "7")
+    status, output = chaos("--setup", setup, "--pace", 0.3, *size)
 
     assert status == 0, output
 
 
 @pytest.mark.postgres
-def test_the_chaos_command_fails_without_the_fence():
+@pytest.mark.parametrize("guard", GUARDS)
+def test_the_chaos_command_fails_without_the_fence_or_another_guard(guard):
     require("PostgreSQL's initdb", find_programs())
 
-    size = ["--runs", "20", "--faults", "3", "--only", "freeze", "--patience", "3"]
-
-    status, output = chaos("--setup", "postgres-orm", *size, "--without-fence")
+    status, output = chaos("--setup", "postgres-orm", "--without", guard)
 
     assert status == 1
-    assert "nothing doubled: BROKEN" in output, output
+    assert f"{GUARDS[guard].promise}: BROKEN" in output, output
