@@ -46,7 +46,7 @@ class Traffic:
         self.seen = {}
         self.counts = Counter()
         self.inbox = Inbox(site.mail)
-        self._bookings = 0
+        self._bookings = self._bursts = 0
 
     @contextmanager
     def through_outages(self):
@@ -103,9 +103,15 @@ class Traffic:
     def _start_payouts(self):
         """More than their limits allow, so that lines form. Now and then a call outlasts a lease."""
         rng = self._rng
-        for _ in range(PAYOUTS_AT_ONCE):
-            takes = LEASE * 1.3 if rng.random() < 0.04 else rng.choice([0.01, 0.01, 0.05, 0.3])
-            given = {"amount": rng.randint(1, 9000), "payee": rng.choice("aaabcd"), "takes": takes}
+        self._bursts += 1
+        for number in range(PAYOUTS_AT_ONCE):
+            given = {
+                "amount": rng.randint(1, 9000),
+                "payee": rng.choice("aabcd"),
+                "takes": rng.choice([0.01, 0.05, 0.3]),
+            }
+            if number == 0 and self._bursts % 2:
+                given |= {"payee": "a", "takes": LEASE * 1.5}
             self._start(
                 payout, given, priority=rng.choice([-5, 0, 0, 0, 0, 5]), lane=rng.choice(["big"] * 3 + ["small"])
             )

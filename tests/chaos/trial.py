@@ -19,12 +19,13 @@ from tests.chaos.hooks import file
 from tests.chaos.later_flows import clock
 from tests.chaos.promises import PROMISES
 from tests.chaos.promises.clock import recorded_ticks
+from tests.chaos.setups import WORKERS
 from tests.chaos.traffic import Traffic
 from tests.chaos.watching import Watch
 from tests.support.waiting import wait_until
 
 MOST_IN_FLIGHT, FAULTS_AT_ONCE = 40, 6
-_BETWEEN_STARTS = 0.35
+_BETWEEN_STARTS, _LONGEST_DROUGHT = 0.35, 60
 
 
 class Trial:
@@ -60,7 +61,7 @@ class Trial:
         needed, deck = rng.sample(kinds, len(kinds))[: options.faults], faults.deal(kinds, random.Random(rng.random()))
         going, struck, began, shown = {}, self.faults.struck, time.time(), 0
         with ThreadPoolExecutor(FAULTS_AT_ONCE) as saboteurs:
-            while len(struck) < options.faults and time.time() < max([(began,), *struck[-1:]])[0] + options.patience:
+            while len(struck) < options.faults and time.time() < max([(began,), *struck[-1:]])[0] + _LONGEST_DROUGHT:
                 for fault in [fault for fault in going if fault.done()]:
                     del going[fault]
                     fault.result()
@@ -108,7 +109,8 @@ class Trial:
                 if max(recorded_ticks(), default=0) > self.calm_since:
                     file("no more ticks").touch()
                 if self.deaf_clusters:
-                    broker.send("")
+                    for _ in range(2 * WORKERS):  # more than the quicker cluster can take at once
+                        broker.send("")
                 elif file("no more ticks").exists() and not self._has_work():
                     time.sleep(0.3)  # for a tick under way, and for the late commits of cancelled and thawed steps
                     if not self._has_work():
