@@ -96,7 +96,8 @@ class Faults:
 
     def _kill(self, worker):
         with worker as (cluster, pid):
-            self._signal(cluster, pid, signal.SIGKILL)
+            if not self._signal(cluster, pid, signal.SIGKILL):
+                raise _NoTarget
 
     def _kill_idle_worker(self, rng):
         self._kill(self._idle_worker())
@@ -110,7 +111,9 @@ class Faults:
     def _freeze(self, worker, rng):
         with worker as (cluster, pid):
             silence = self._silence(pid)
-            self._signal(cluster, pid, signal.SIGSTOP)
+            if not self._signal(cluster, pid, signal.SIGSTOP):
+                self.silences.remove(silence)
+                raise _NoTarget
         time.sleep(LEASE * rng.uniform(1.5, 2))
         self._signal(cluster, pid, signal.SIGCONT)
         silence.end = time.time()
@@ -217,6 +220,8 @@ class Faults:
         if self._is_ours(cluster, pid):
             with suppress(ProcessLookupError):
                 os.kill(pid, number)
+                return True
+        return False
 
     @contextmanager
     def _alone(self, name):

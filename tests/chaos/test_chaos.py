@@ -13,11 +13,9 @@ from tests.support.databases import chosen_vendor
 from tests.support.postgres import find_programs
 from tests.support.processes import ROOT
 
-QUICK = (
-    *("kill-before-commit", "kill-after-commit", "kill-after-charge", "kill-idle-worker", "kill-cluster"),
-    *("freeze-cluster", "restart-postgres", "drop", "double"),
-)
-"""The short matrix has no time to wait for the rarer moments."""
+QUICK = """--faults 7 --graphs order content payment booking payout
+--only kill-before-commit kill-after-charge kill-idle-worker kill-cluster freeze-worker restart-postgres drop"""
+"""The short matrix has no time to wait for the rarer moments, or for each process to import the agent."""
 
 
 def chaos(*arguments):
@@ -37,7 +35,7 @@ def test_the_promises_hold_under_faults():
     if chosen_vendor() == "postgres":
         require("PostgreSQL's initdb", find_programs())
         setup = "postgres-redis" if shutil.which("redis-server") else "postgres-orm"
-    size = ["--faults", len(QUICK), "--only", *QUICK] if os.environ.get("TEST_SHORT") else ["--faults", len(WEIGHTS)]
+    size = QUICK.split() if os.environ.get("TEST_SHORT") else ["--faults", len(WEIGHTS)]
 
     status, output = chaos("--setup", setup, "--pace", 0.3, *size)
 

@@ -11,6 +11,7 @@ from django.db import InterfaceError, OperationalError, connection
 from agentflow import Conflict, reviews, runs
 from agentflow.conf import setting
 from agentflow.models import Checkpoint, PendingResponse, Run
+from agentflow.models.run import UNDO
 from tests.bank.models import Account
 from tests.chaos import flows
 from tests.chaos.hooks import LEASE
@@ -166,9 +167,11 @@ class Traffic:
 
     def _cancel(self, run):
         try:
-            runs.cancel(run)
+            run = runs.cancel(run)
         except Conflict:
             return
+        if run.phase == UNDO and run._memo.ending["status"] != "cancelled":
+            return  # an undo had failed, and it only goes on with that
         self.checkpoints_at_cancel[run.pk] = Checkpoint.objects.filter(root=run.pk).exclude(kind="undo").count()
 
     def _fork(self, run, where):

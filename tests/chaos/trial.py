@@ -24,7 +24,7 @@ from tests.chaos.traffic import Traffic
 from tests.chaos.watching import Watch
 from tests.support.waiting import wait_until
 
-MOST_IN_FLIGHT, FAULTS_AT_ONCE = 40, 6
+MOST_IN_FLIGHT, FAULTS_AT_ONCE = 30, 6
 _BETWEEN_STARTS, _LONGEST_DROUGHT = 0.35, 60
 
 
