@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from contextlib import contextmanager
 from functools import partial
 
-from django.db import InterfaceError, OperationalError, connection
+from django.db import InterfaceError, InternalError, OperationalError, connection
 
 from agentflow import Conflict, reviews, runs
 from agentflow.conf import setting
@@ -54,7 +54,9 @@ class Traffic:
         """While PostgreSQL restarts, a call fails, and its caller cannot know whether it committed."""
         try:
             yield
-        except (OperationalError, InterfaceError) as error:
+        except (OperationalError, InterfaceError, InternalError) as error:
+            if isinstance(error, InternalError) and getattr(error.__cause__, "sqlstate", None):
+                raise  # only psycopg's own is an outage: a COMMIT got its result, and the server's last words too
             if connection.vendor == "sqlite" or getattr(error.__cause__, "sqlstate", None) == "40P01":
                 raise  # a locked file or a deadlock is no outage
             connection.close()
