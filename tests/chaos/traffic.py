@@ -21,7 +21,18 @@ from tests.support.factories import UserFactory
 
 CANCELLED_SHARE, FORKED_SHARE, PUT_OFF_SHARE = 0.08, 0.1, 0.1
 WEIGHTS = {"order": 2, "content": 1, "payment": 2, "support": 1, "booking": 8, "payout": 1}
-PAYOUTS_AT_ONCE = 12
+BURST = [
+    ("big", "a", 0),
+    ("big", "a", -5),
+    *[("big", "a", 0), ("big", None, 0)] * 2,
+    ("big", None, -5),
+    ("big", None, 0),
+    ("small", None, 5),
+    ("small", None, 0),
+    ("small", "a", 5),
+    ("tiny", "a", 0),
+]
+"""The lane, payee and priority of payouts that start together. Those that should go first come last."""
 FATES = ("kept", "garbled", "kept", "cancelled", "forked", "cancelled in its call", "kept", "forked and cancelled")
 """Of bookings, in turn, so that even a short trial meets each."""
 
@@ -107,17 +118,10 @@ class Traffic:
         """More than their limits allow, so that lines form. Now and then a call outlasts a lease."""
         rng = self._rng
         self._bursts += 1
-        for number in range(PAYOUTS_AT_ONCE):
-            given = {
-                "amount": rng.randint(1, 9000),
-                "payee": rng.choice("aabcd"),
-                "takes": rng.choice([0.01, 0.05, 0.3]),
-            }
-            if number == 0 and self._bursts % 2:
-                given |= {"payee": "a", "takes": LEASE * 1.5}
-            self._start(
-                payout, given, priority=rng.choice([-5, 0, 0, 0, 0, 5]), lane=rng.choice(["big"] * 3 + ["small"])
-            )
+        for number, (lane, payee, priority) in enumerate(BURST):
+            takes = LEASE * 1.5 if number == 0 and self._bursts % 2 else rng.choice([0.01, 0.05, 0.3])
+            given = {"amount": rng.randint(1, 9000), "payee": payee or rng.choice("bcd"), "takes": takes}
+            self._start(payout, given, priority=priority, lane=lane)
 
     def _start_booking(self):
         rng, fate, thread = self._rng, FATES[self._bookings % len(FATES)], f"booking-{self._bookings}"

@@ -4,6 +4,7 @@ import json
 import random
 import tempfile
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -101,7 +102,7 @@ class Trial:
         """Until all is done, or nothing but the clock has moved for too long."""
         for name in self.site.clusters:
             file("took a task", name).unlink(missing_ok=True)
-        count, moved = 0, time.monotonic()
+        count, moved, told = 0, time.monotonic(), time.monotonic()
         while time.monotonic() - moved < self._options.patience:
             self._go_on()
             self.deaf_clusters -= {marker.name for marker in file("took a task").iterdir()}
@@ -117,6 +118,9 @@ class Trial:
                         break
                 if (now := Checkpoint.objects.exclude(run__graph=clock.name).count()) != count:
                     count, moved = now, time.monotonic()
+                if time.monotonic() - told > 15:
+                    told, left = time.monotonic(), Counter(runs.incomplete().values_list("graph", "status"))
+                    print(f"{self._setup}: waiting for {[*left.items(), *self.deaf_clusters]}", flush=True)
         for cluster in self.site.clusters.values():
             cluster.kill()  # so that the checks all see the same rows
         self.watch.look()
