@@ -46,8 +46,9 @@ SHORT = {
 FULL_ONLY = (
     "tests/chaos/test_chaos.py::test_the_chaos_command_fails_without_the_fence",
     "tests/release/test_install.py::test_a_refund_is_approved_in_the_inbox_and_paid_by_a_worker[git_url]",
+    "tests/test_growth.py::test_each_undo_reads_no_more_in_a_long_run[fresh statistics]",
 )
-"""Each takes about a minute, and repeats a test that the short matrix keeps with one thing changed."""
+"""Each is slow, and repeats a test that the short matrix keeps with one thing changed."""
 
 SLOW = (
     "tests/release/",
@@ -61,13 +62,16 @@ SLOW = (
     "tests/engine/tree/races/",
     "tests/agents/test_over_http.py",
     "tests/released/",
+    "tests/api/test_servers.py",
+    "tests/test_growth.py",
+    "tests/engine/test_random_undo.py",
 )
 """These start first, in this order, so that no core is left alone with one at the end."""
 
 
-def rounds(full):
-    """How often to repeat a seeded or racing test: a third as often in the short matrix."""
-    return -(-full // 3) if os.environ.get("TEST_SHORT") else full
+def rounds(full, short=None):
+    """How often to repeat a seeded or racing test. Unless told, the short matrix does so a third as often."""
+    return (short or -(-full // 3)) if os.environ.get("TEST_SHORT") else full
 
 
 def installed_setups():
