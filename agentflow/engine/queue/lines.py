@@ -28,7 +28,7 @@ from agentflow.models import Run
 from agentflow.models.base import alias
 from agentflow.models.limits import Line, Place
 
-_MOST_CALLED, _CALL_LASTS, _SOON, _SERVED_AT_ONCE = 100, 5.0, 0.25, 100
+_MOST_CALLED, _CALL_LASTS, _SOON, _SERVED_AT_ONCE = 100, 5.0, 0.05, 100
 _WAITING = "wait = 'limit' AND due IS NULL AND wait_key = %s AND status = 'queued' AND held_by_id IS NULL"
 _REASON = "CASE WHEN phase = 'undo' THEN 'Undoing ' || node ELSE '' END"
 _CALLED = f"due = %s, wait = '', reason = {_REASON}, turn = {turns.CALLED}"
@@ -94,6 +94,8 @@ def serve(line: Line) -> None:
     now, due = time.time(), inf
     room = min(line.size - line.used, _MOST_CALLED) - line.called
     if line.is_wanted and room > 0 and _call(line, room) < room:
+        if db.is_postgres():  # waits for those who are joining without the lock, and keeps out any more
+            db.query("SELECT FROM agentflow_line WHERE id = %s FOR UPDATE", [line.pk])
         line.is_wanted = bool(db.query(f"SELECT 1 FROM agentflow_run WHERE {_WAITING} LIMIT 1", [line.pk]))
         due = now + _SOON  # those that are left were locked
     if line.is_wanted:
@@ -127,7 +129,7 @@ def _wake(queues: Iterable[str]) -> None:
 def serve_one(pk: str, *, without: str = "", skip_locked: bool = False) -> bool:
     """Serves a line under its stored terms, after taking back one holder's place."""
     with db.briefly():
-        for line in Line.objects.filter(pk=pk).select_for_update(skip_locked=skip_locked):
+        for line in Line.objects.filter(pk=pk).select_for_update(skip_locked=skip_locked, no_key=db.is_postgres()):
             if without:
                 give_back(line, without)
             serve(_expire(line))

@@ -81,6 +81,8 @@ def renew(held: Collection[Places]) -> None:
 
 def admit(run: Run, wanted: list[Line]) -> tuple[Places | None, dict[str, Any]]:
     """Gives the claimed run its places, or puts it in a line. Returns them, and what has changed on its row."""
+    if run.in_line_since is None and db.is_postgres() and (changes := _join_waiters(run, wanted)):
+        return None, changes
     own, was_called = db.table(Run).params({"id": run.pk, "token": run.token}), run.in_line_since is not None
     sql = "SELECT pausing FROM agentflow_run WHERE id = %s AND token = %s" + " FOR NO KEY UPDATE" * db.is_postgres()
     with db.briefly():
@@ -101,6 +103,20 @@ def admit(run: Run, wanted: list[Line]) -> tuple[Places | None, dict[str, Any]]:
         for line in locked:
             lines.serve(line)
     return places, changes
+
+
+def _join_waiters(run: Run, wanted: list[Line]) -> dict[str, Any]:
+    """Without the line's lock, where others wait already. Or a backlog would hold up those who are called."""
+    stored = Line.objects.in_bulk([line.pk for line in wanted])
+    found = [(line, stored[line.pk]) for line in wanted if line.pk in stored]
+    for ours, line in [pair for pair in found if _is_full(pair[1], was_called=False)][:1]:
+        if line.is_wanted and (line.size, line.per) == (ours.size, ours.per):
+            changes = _stand_in(line, run, [])
+            sql = f"""UPDATE agentflow_run SET {db.assignments(changes)} WHERE id = (SELECT id FROM agentflow_run
+                WHERE id = %s AND token = %s AND NOT pausing FOR NO KEY UPDATE SKIP LOCKED)
+            AND EXISTS (SELECT FROM agentflow_line WHERE id = %s AND is_wanted FOR KEY SHARE SKIP LOCKED) RETURNING 1"""
+            return changes if db.query(sql, [*changes.values(), run.pk, run.token, line.pk]) else {}
+    return {}
 
 
 def _is_full(line: Line, *, was_called: bool) -> bool:

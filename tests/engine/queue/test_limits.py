@@ -1,8 +1,10 @@
 """Limits in one process, with the clock moved by `drain`."""
 
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
+from django.db import connection
 
 from agentflow import Budget, InvalidGraph, Limit, Retry, Review, reviews, runs
 from agentflow.engine.execution.driver import drive
@@ -15,6 +17,7 @@ from agentflow.models.limits import Line, Place
 from agentflow.testing import drain
 from tests.bank.models import Account
 from tests.support.kit import boom, chain, each, flaky, flow, fresh, node
+from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.django_db
 HOURLY = Limit("gateway", rate=1, per=timedelta(hours=1))
@@ -79,6 +82,45 @@ def test_a_line_follows_priority_then_lanes_then_arrival():
     held.leave()
     drain()
     assert (seen[0], sorted(seen[1:3]), seen[3:]) == (5, [0, 4], [1, 2, 3, 6])
+
+
+@pytest.mark.postgres
+def test_nobody_joins_a_line_that_was_emptied_after_they_had_looked(transactional_db):
+    graph, _ = limited(ONE)
+    held = occupy(ONE)
+    runs.invoke(graph)
+    runs.start(graph)
+    [late], gate = claims.claim(1), connection.copy()
+
+    def hold_back(execute, sql, params, many, context):
+        """The statement takes its snapshot, and then waits."""
+        sql = sql.replace("AND is_wanted FOR", "AND is_wanted AND pg_advisory_xact_lock(7) IS NOT NULL FOR")
+        return execute(sql, params, many, context)
+
+    def join():
+        with connection.execute_wrapper(hold_back):
+            places.admit(late, lines.needed([ONE], {}))
+        connection.close()
+
+    def is_held_back():
+        with gate.cursor() as cursor:
+            cursor.execute("SELECT 1 FROM pg_locks WHERE locktype = 'advisory' AND objid = 7 AND NOT granted")
+            return cursor.fetchone()
+
+    gate.cursor().execute("SELECT pg_advisory_lock(7)")
+    with ThreadPoolExecutor(1) as thread:
+        joining = thread.submit(join)
+        try:
+            wait_until(is_held_back)
+            Run.objects.filter(wait="limit").update(status="cancelled")
+            Line.objects.update(size=2)
+            lines.serve_one(Line.objects.get().pk)
+            assert not Line.objects.get().is_wanted
+        finally:
+            gate.close()
+    joining.result()
+    held.leave()
+    assert fresh(late).due is not None
 
 
 def test_a_newcomer_does_not_pass_the_line():
