@@ -129,7 +129,9 @@ def _wake(queues: Iterable[str]) -> None:
 def serve_one(pk: str, *, without: str = "", skip_locked: bool = False) -> bool:
     """Serves a line under its stored terms, after taking back one holder's place."""
     with db.briefly():
-        for line in Line.objects.filter(pk=pk).select_for_update(skip_locked=skip_locked, no_key=db.is_postgres()):
+        table, locking = db.table(Line), (" FOR NO KEY UPDATE" + " SKIP LOCKED" * skip_locked) * db.is_postgres()
+        for row in db.query(f"SELECT {table.columns} FROM agentflow_line WHERE id = %s{locking}", [pk]):
+            line = table.instance(row, db.connection())
             if without:
                 give_back(line, without)
             serve(_expire(line))
@@ -139,7 +141,7 @@ def serve_one(pk: str, *, without: str = "", skip_locked: bool = False) -> bool:
 
 def serve_due() -> float:
     """Returns when to do it again: 0 if it served any."""
-    first = list(Line.objects.order_by("due").values_list("pk", "due")[:_SERVED_AT_ONCE])
+    first = db.query(f"SELECT id, due FROM agentflow_line ORDER BY due LIMIT {_SERVED_AT_ONCE}", [])
     now = time.time()
     served = [serve_one(pk, skip_locked=True) for pk, due in first if due <= now]
     if any(served):

@@ -15,6 +15,7 @@ from agentflow.models.limits import Line, Place
 from agentflow.models.run import UNDO
 
 _LONGEST_KEPT_CALL = 60
+_OUT_OF_LINE: dict[str, Any] = {"in_line_since": None, "wait_key": ""}
 _LATEST_START = 0.02  # of a rate's period: how long after its call a step may really have begun
 
 
@@ -90,15 +91,17 @@ def admit(run: Run, wanted: list[Line]) -> tuple[Places | None, dict[str, Any]]:
             raise Fenced
         if found[0][0] and not run.pausing and run.phase != UNDO:  # it would not pause until its turn came
             return None, {"pausing": True}
+        if was_called:  # now, so that the lines are held for one trip less
+            db.query(*db.table(Run).update(run.pk, _OUT_OF_LINE))
         locked, places = lines.lock(wanted), None
         called_by = [line for line in locked if line.called and lines.give_back(line, run.pk.hex)]
         if full := next((line for line in locked if _is_full(line, was_called=was_called)), None):
             changes = _stand_in(full, run, [line for line in locked[: locked.index(full)] if line in called_by])
         else:
-            places, changes = Places(wanted), {"in_line_since": None, "wait_key": ""} if was_called else {}
+            places, changes = Places(wanted), _OUT_OF_LINE if was_called else {}
             for line in locked:
                 lines.give(line, [places.holder], places.until(line), is_call=False)
-        if changes:
+        if places is None:
             db.query(*db.table(Run).update(run.pk, changes))
         for line in locked:
             lines.serve(line)
@@ -107,7 +110,9 @@ def admit(run: Run, wanted: list[Line]) -> tuple[Places | None, dict[str, Any]]:
 
 def _join_waiters(run: Run, wanted: list[Line]) -> dict[str, Any]:
     """Without the line's lock, where others wait already. Or a backlog would hold up those who are called."""
-    stored = Line.objects.in_bulk([line.pk for line in wanted])
+    table, current = db.table(Line), db.connection()
+    rows = db.query(f"SELECT {table.columns} FROM agentflow_line WHERE id = ANY(%s)", [[line.pk for line in wanted]])
+    stored = {row[0]: table.instance(row, current) for row in rows}
     found = [(line, stored[line.pk]) for line in wanted if line.pk in stored]
     for ours, line in [pair for pair in found if _is_full(pair[1], was_called=False)][:1]:
         if line.is_wanted and (line.size, line.per) == (ours.size, ours.per):

@@ -13,7 +13,7 @@ from django.db import OperationalError
 
 from agentflow.conf import setting
 from agentflow.engine.commands.reconcile import blocked_but_fitting, follow_deploy, free
-from agentflow.engine.db import sessions
+from agentflow.engine.db import prepared, sessions
 from agentflow.engine.db.connections import borrowed, pool
 from agentflow.engine.queue import broker, claims, lines
 from agentflow.engine.waits import questions
@@ -48,7 +48,7 @@ def _repeat(duty: Callable[[], float], sleep: Callable[[float], None]) -> None:
     while True:
         pause = TICK
         try:
-            with borrowed():
+            with borrowed(), prepared.wanted():
                 pause = duty()
             pool.trim()
         except Exception as error:
