@@ -83,6 +83,19 @@ def fanout(url, graph):
     return with_clusters(url, lambda clusters: workloads.fanout_trials(run, total=total), CONCURRENCY=25)
 
 
+def mapped(url, items):
+    db, numbers = connect(url), list(range(items))
+
+    def trials(clusters):
+        _batch(db, flows.mapper, {"numbers": numbers[:100]}, 1)
+        while True:
+            wall, [run] = timed(_batch, db, flows.mapper, {"numbers": numbers}, 1, poll=0.1)
+            expect(final_state(run)["parts"], numbers)
+            yield {"branch": wall / items}
+
+    return with_clusters(url, trials)
+
+
 def _seconds_to_next_step(rest):
     pending = wait_for_status(runs.start(flows.gated), "waiting").pending.get()
     rest()

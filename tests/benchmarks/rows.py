@@ -206,9 +206,11 @@ ROWS = {
             "small": Contender("ours_inline.mapped", items=1000),
             "step": Contender("ours_inline.steps"),
             "large": Contender("ours_inline.mapped", items=10_000, once=True),
+            "workers": Contender("ours_cluster.mapped", items=10_000, once=True),
         },
         [
             Figure("A branch in a map of 10,000", "ms", "large.branch", ("A step", "step.ms"), at_most=2),
+            Figure("The same on the cluster", "ms", "workers.branch", ("A step", "step.ms"), at_most=2),
             Figure("A map of 10,000 items", "s", "large.seconds", ("1,000 items", "small.seconds"), at_most=12),
         ],
         repeat=3,
