@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
+from agentflow.agents.override import override_model
 from agentflow.engine.worker import inline
 from agentflow.graph.nodes import Target, name_of
 from agentflow.graph.policies import seconds
 from agentflow.models import Checkpoint, Run
 
-__all__ = ["assert_path", "drain"]
+__all__ = ["assert_path", "drain", "override_model"]
 
 
 def drain(*, advance: timedelta | float = timedelta(0)) -> None:

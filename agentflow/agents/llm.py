@@ -10,6 +10,7 @@ from django.core.exceptions import ImproperlyConfigured
 from agentflow import Context, InvalidGraph, Retry
 from agentflow.agents.extra import needs_extra
 from agentflow.agents.messages import Message
+from agentflow.agents.override import overriding_model
 from agentflow.agents.schemas import Offer
 from agentflow.conf import setting
 
@@ -44,7 +45,7 @@ def model_retry(given: Retry | None) -> Retry:
         verdict = retry.classify(error) if retry.classify else None
         if verdict is not None or not type(error).__module__.startswith("pydantic_ai"):
             return verdict
-        from agentflow.agents.provider import is_transient
+        from agentflow.agents.replies import is_transient
 
         return is_transient(error)
 
@@ -103,11 +104,11 @@ class Llm:
     def _exchange(self, *, budgeted: bool) -> "Exchange":
         with needs_extra():
             from agentflow.agents.provider import Exchange
-        model = setting("MODEL") if self.model is None else self.model
+        model = next((one for one in (overriding_model(), self.model, setting("MODEL")) if one is not None), None)
         if model is None:
             raise ImproperlyConfigured('No model is set. Pass model="provider:name", or set AGENTFLOW["MODEL"].')
         exchange = Exchange(model)
-        if budgeted and self.price is None and not exchange.has_list_price():
+        if budgeted and self.price is None and overriding_model() is None and not exchange.has_list_price():
             raise ImproperlyConfigured(
                 f"The price of model {exchange.model_name!r} is unknown, so a budget cannot count its calls. "
                 "Give the Agent price=(input, output), per million tokens."

@@ -15,11 +15,6 @@ from pydantic_ai import direct, exceptions
 from pydantic_ai.messages import (
     ModelMessage,
     ModelResponse,
-    PartDeltaEvent,
-    PartStartEvent,
-    TextPart,
-    TextPartDelta,
-    ToolCallPartDelta,
 )
 from pydantic_ai.models import Model, ModelRequestParameters, infer_model
 from pydantic_ai.models.fallback import FallbackModel
@@ -30,30 +25,14 @@ from pydantic_ai.tools import ToolDefinition
 from pydantic_ai.usage import RequestUsage
 
 from agentflow import Context, StepTimeout
-from agentflow.agents import wire
-from agentflow.agents.messages import Message, storable
+from agentflow.agents import replies, wire
+from agentflow.agents.messages import Message
 from agentflow.agents.schemas import Offer
 from agentflow.event_loop import Loops
 
 SECONDS_BETWEEN_CANCEL_CHECKS = 0.5
 _loops = Loops()
 """Apart from the steps' own, since a model's client is shared by all runs, and a step may block its loop."""
-
-
-def is_transient(error: BaseException) -> bool | None:
-    """None leaves it to the HTTP status."""
-    if isinstance(error, exceptions.FallbackExceptionGroup):
-        return any(is_transient(one) for one in error.exceptions)
-    if isinstance(error, exceptions.ModelQuotaExceededError):  # A 429 that no wait cures.
-        return False
-    passing = (
-        exceptions.ModelConnectionError,
-        exceptions.ModelRequestTimeout,
-        exceptions.ModelRateLimitError,
-        exceptions.ModelUnavailableError,
-        exceptions.ModelServerError,
-    )
-    return isinstance(error, passing) or None
 
 
 @lru_cache(maxsize=64)
@@ -148,7 +127,7 @@ class Exchange:
         return wire.to_message(self._response)
 
     async def _request(
-        self, history: list[ModelMessage], parameters: ModelRequestParameters, on_text: Callable[[str], None]
+        self, history: list[ModelMessage], parameters: ModelRequestParameters, on_text: Callable[[Any], None]
     ) -> ModelResponse:
         # The provider's client must not retry by itself: the run's policy and budget have to see every attempt.
         settable = not all("max_retries" in leaf.unsupported_settings for leaf in self._leaves)
@@ -158,29 +137,17 @@ class Exchange:
         }
         if not all(map(_streams, self._leaves)):
             response = await direct.model_request(self._model, history, **options)
-            on_text(response.text or "")
+            for piece in replies.pieces_of(response):
+                on_text(piece)
+            replies.require_whole(response, streamed=False)
             return response
         async with direct.model_request_stream(self._model, history, **options) as stream:
             async for event in stream:
-                match event:
-                    case (
-                        PartStartEvent(part=TextPart(content=text))
-                        | PartDeltaEvent(delta=TextPartDelta(content_delta=text))
-                    ):
-                        self.received += len(text)
-                        on_text(text)
-                    case PartDeltaEvent(delta=ToolCallPartDelta(args_delta=str(arguments))):
-                        self.received += len(arguments)
-                    case PartStartEvent():
-                        self.received += 1
-            response = stream.get()
-        # A proxy can close a stream cleanly in mid-reply, and pydantic-ai then makes up a finish reason.
-        ended = response.usage.has_values() or "finish_reason" in (response.provider_details or {})
-        if not ended and response.provider_url and response.finish_reason != "content_filter":
-            raise exceptions.ModelConnectionError(
-                self.model_name, "The stream ended with neither a finish reason nor token counts.", phase="read"
-            )
-        return response
+                self.received += 1
+                if piece := replies.piece_of(event):
+                    on_text(piece)
+        replies.require_whole(stream.get(), streamed=True)
+        return stream.get()
 
 
 def _relay(texts: "SimpleQueue[str | None]", ctx: Context | None) -> None:
@@ -199,7 +166,7 @@ def _relay(texts: "SimpleQueue[str | None]", ctx: Context | None) -> None:
         if text is None:
             return
         if ctx and text:
-            ctx.emit(storable(text))
+            ctx.emit(text)
 
 
 def _definition(offer: Offer) -> ToolDefinition:
