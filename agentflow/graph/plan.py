@@ -40,6 +40,8 @@ class Plan:
     nodes: dict[str, Node] = field(default_factory=dict)
     exits: dict[str, Exit] = field(default_factory=dict)
     faults: list[str] = field(default_factory=list)
+    required_inputs: tuple[str, ...] = ()
+    """What each start must give, since the value that a thread remembers must not be acted on again."""
     frozen: bool = False
     digest: str = ""
     """Set by `register`: a hash of the structure and the state's types, subgraphs included."""

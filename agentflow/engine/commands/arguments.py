@@ -86,6 +86,9 @@ def checked_input(plan: Plan, given: Any) -> tuple[Delta, dict[str, Any]]:
     writer = Writer(plan.codec, State(), None).update(given)
     delta = writer.finish()
     visits.changed(visit, delta)
+    for name in plan.required_inputs:
+        if name not in (given or ()):
+            raise InvalidState(f"Each run of {plan.name!r} needs its own {name!r}. Give one in the input.", name)
     return delta, writer.transients
 
 
