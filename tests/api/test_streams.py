@@ -8,9 +8,10 @@ from django.db import OperationalError, connection
 from django.test import AsyncClient
 
 from agentflow import reviews, runs
-from agentflow.api import poller, streams
+from agentflow.api import streams
 from agentflow.models import Run
 from agentflow.models.event import read_events
+from agentflow.streaming import poller
 from agentflow.testing import drain
 from tests.api import flows
 from tests.api.helpers import ROOT, waiting_payment
@@ -43,7 +44,8 @@ def test_one_poll_serves_many_streams_each_from_its_own_place(api, django_assert
     for watch in watches:
         wanted, position, at_rest = read_events(watch.run, watch.after, poller.BATCH)
         batch = watch.batch.result(0)
-        assert (seqs([batch.frames]), *batch[1:]) == ([event.seq for event in wanted], position, at_rest)
+        assert [event.seq for event in batch.events] == [event.seq for event in wanted]
+        assert batch[1:] == (position, at_rest)
 
 
 def test_a_childs_stream_leaves_out_its_siblings(api):
@@ -84,7 +86,7 @@ def test_an_asgi_stream_follows_a_run_inside_a_tests_transaction(api):
 
 @with_poller
 def test_a_stream_on_a_waiting_run_stays_open_for_the_answer(api, monkeypatch):
-    monkeypatch.setattr(streams, "KEEP_ALIVE", 0.15)
+    monkeypatch.setattr("agentflow.streaming.stream.KEEP_ALIVE", 0.15)
     run = waiting_payment()
     followed = frames(api.stream(f"{log(run)}?after={run.seq}"))
     assert list(islice(followed, 3)) == [{"retry": "500"}, {"": "keep-alive"}, {"": "keep-alive"}]
@@ -104,7 +106,7 @@ def test_a_quiet_stream_ends_and_leaves_no_thread(api, monkeypatch):
 
 @with_poller
 def test_a_stream_ends_when_its_run_is_pruned(api, monkeypatch):
-    monkeypatch.setattr(streams, "KEEP_ALIVE", 10)
+    monkeypatch.setattr("agentflow.streaming.stream.KEEP_ALIVE", 10)
     stream = api.stream(log(runs.start(flows.chat)))
     Run.objects.all().delete()
     assert len(list(stream)) == 2

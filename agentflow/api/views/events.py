@@ -1,22 +1,20 @@
 """A run's log, as pages or as a stream."""
 
-import threading
 from typing import Any
 
-from django.db import connections, transaction
+from django.db import connections
 from django.http import HttpRequest, HttpResponseBase
 from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.utils.urls import replace_query_param
 
 from agentflow import access
-from agentflow.api import inputs, outputs, paging, poller, streams, wire
+from agentflow.api import inputs, outputs, paging, streams, wire
 from agentflow.api.base import Route, View, find
 from agentflow.api.errors import invalid
 from agentflow.models.event import read_events
-
-_OPENING_STREAMS = threading.BoundedSemaphore(8)
-"""Under ASGI each request has a thread and so a connection, and after a deploy every client reconnects at once."""
+from agentflow.streaming import poller
+from agentflow.streaming.stream import brief_connection, without_atomic_requests
 
 
 def _wants_stream(request: HttpRequest | Request) -> bool:
@@ -26,19 +24,13 @@ def _wants_stream(request: HttpRequest | Request) -> bool:
 class Events(View):
     @classmethod
     def as_view(cls, **initkwargs: Any) -> Any:
-        view = super().as_view(**initkwargs)
-        for alias in connections:  # ATOMIC_REQUESTS would connect before a stream's turn to open
-            view = transaction.non_atomic_requests(alias)(view)
-        return view
+        return without_atomic_requests(super().as_view(**initkwargs))
 
     def dispatch(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponseBase:
         if not _wants_stream(request):
             return super().dispatch(request, *args, **kwargs)
-        with _OPENING_STREAMS:
-            try:
-                return super().dispatch(request, *args, **kwargs)
-            finally:
-                streams.release_connections()
+        with brief_connection():
+            return super().dispatch(request, *args, **kwargs)
 
     def handle_exception(self, exc: Exception) -> Response:
         # DRF marks the open transaction for rollback, taking it for the request's. Here it can only be the host's.

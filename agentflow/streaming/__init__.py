@@ -1,0 +1,1 @@
+"""Follows runs' logs over HTTP, for the API's event streams and for chats."""
