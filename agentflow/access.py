@@ -20,6 +20,7 @@ from agentflow.models.run import UNFINISHED
 from agentflow.runs import send
 
 _FEW = 1000
+CHAT_PREFIX = "agentflow-chat:"
 
 
 def may(user: Any, codename: str) -> bool:
@@ -76,6 +77,11 @@ def few_responses(user: Any) -> set[Any] | None:
 def waiting(user: Any) -> QuerySet[PendingResponse]:
     """The responses that this user may answer now."""
     return reviews.waiting_for(user).filter(in_scope(user, "root"))
+
+
+def is_a_chats(thread: str | None) -> bool:
+    """Only its own chat starts runs on such a thread. Anywhere else, a user could put words into another's history."""
+    return (thread or "").strip().startswith(CHAT_PREFIX)
 
 
 def neighbours(run: Run) -> QuerySet[Run]:

@@ -32,6 +32,12 @@ class StartForm(forms.Form):
     stepwise = forms.BooleanField(label=_("Pause before every step"), required=False)
     once = forms.UUIDField(widget=forms.HiddenInput, initial=uuid4, required=False)  # a second click starts nothing
 
+    def clean_thread(self) -> str:
+        thread: str = self.cleaned_data["thread"]
+        if access.is_a_chats(thread):
+            raise forms.ValidationError(_("This thread belongs to a chat. Choose another."))
+        return thread
+
 
 def startable() -> list[str]:
     return sorted(name for name, graph in GRAPHS.items() if graph._plan.inputs is not None)

@@ -18,6 +18,8 @@ from agentflow.models.base import alias
 def start(user: Any, given: dict[str, Any], idempotency_key: str | None) -> tuple[Run, bool]:
     """The run, and whether it is new."""
     name, thread, if_busy = given["graph"], given.get("thread"), given["if_busy"]
+    if access.is_a_chats(thread):
+        raise invalid({"thread": [f"Threads that start with {access.CHAT_PREFIX!r} belong to chats. Choose another."]})
     if if_busy == "replace":
         require(user, "change_run", "Replacing a run")
     priority, lane = given.get("priority") or 0, given.get("lane") or ""
