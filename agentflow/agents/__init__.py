@@ -1,9 +1,10 @@
 """Agents: durable loops of model calls and tool calls. Calling a model needs the extra `llm`."""
 
 from agentflow.agents.agent import Agent
+from agentflow.agents.chat.view import ChatView
 from agentflow.agents.orm.sources import Source
 from agentflow.agents.retriever import OrmRetriever
 from agentflow.agents.skills import Skill
 from agentflow.agents.tools import Tool
 
-__all__ = ["Agent", "OrmRetriever", "Skill", "Source", "Tool"]
+__all__ = ["Agent", "ChatView", "OrmRetriever", "Skill", "Source", "Tool"]

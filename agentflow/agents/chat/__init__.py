@@ -1,0 +1,1 @@
+"""Serves an agent to a stock chat front end."""

@@ -1,0 +1,73 @@
+"""Where a turn stands, in words for the user."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from agentflow import access
+from agentflow.agents.chat.asking import Ticket
+from agentflow.agents.messages import Call
+from agentflow.models import PendingResponse, Run
+from agentflow.models.run import MOVING
+
+State = Literal["working", "asking", "waiting", "done", "failed"]
+
+_FAILED = "Something went wrong, and this reply could not be finished."
+_STOPPED = "This reply was stopped before it was finished."
+_FOR_REVIEW = "This is waiting for someone to review it. The answer will appear here."
+_FOR_NEWS = "This is taking a while. The answer will appear here."
+
+
+@dataclass(frozen=True)
+class Question:
+    """A review of a call, put to the chatting user."""
+
+    ticket: Ticket
+    call: Call
+    pending: PendingResponse
+
+    def shown(self) -> dict[str, Any]:
+        pending = self.pending
+        asked = {"title": pending.title, "description": pending.description, "values": pending._plain_values()}
+        return {"id": str(self.ticket), "toolCallId": self.call["id"], **asked}
+
+
+@dataclass(frozen=True)
+class Standing:
+    state: State
+    notice: str = ""
+    questions: list[Question] = field(default_factory=list)
+
+    def shown(self) -> dict[str, Any]:
+        return {"state": self.state, "questions": [question.shown() for question in self.questions]}
+
+
+WORKING = Standing("working")
+
+
+def standing_of(run: Run, user: Any, open_calls: dict[str, Call], position: int) -> Standing:
+    """`run` is freshly read, and `open_calls` are as of `position` in its log."""
+    if run.status in MOVING or run.seq > position:
+        return WORKING
+    if run.status == "completed":
+        return Standing("done")
+    if run.status not in ("waiting", "blocked"):
+        return Standing("failed", _FAILED if run.error else _STOPPED)
+    questions: dict[str, Question] = {}
+    for pending in access.waiting(user).filter(root=run.pk, kind="review"):
+        if call := _call_behind(pending.run, open_calls):  # a call shows one question at a time
+            questions.setdefault(call["id"], Question(Ticket(pending.pk, position), call, pending))
+    if questions:
+        return Standing("asking", questions=list(questions.values()))
+    return Standing("waiting", _FOR_REVIEW if run.pending.exclude(kind="interrupt").exists() else _FOR_NEWS)
+
+
+def _call_behind(asker: Run, open_calls: dict[str, Call]) -> Call | None:
+    """The agent's own call that led to a question, which a sub-agent's tool may have asked."""
+    run: Run | None = asker
+    while run:
+        call = run.head._plain_state().get("_call") if run.head else None
+        if call and open_calls.get(call["id"], {"name": None})["name"] == call["name"]:
+            return open_calls[call["id"]]
+        run = run.parent
+    # An agent that makes its calls in order, in its own run, is at the first that has no result.
+    return next(iter(open_calls.values()), None) if asker.parent_id is None else None

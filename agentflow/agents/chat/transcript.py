@@ -1,0 +1,151 @@
+"""Reads a turn's log as the pieces of a reply. All that the user may see of a run passes through here."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from agentflow.agents.messages import Call, Message
+from agentflow.models.event import Event
+
+MODEL = "model"
+"""The node of both kinds of agent whose events are the reply."""
+
+_REVIEWERS_NOTE = "The reviewer's comment:"
+_INSTEAD = {"rejected": "This was not approved.", "failed": "This did not work.", "invalid": "This did not work."}
+
+
+@dataclass
+class Step:
+    """The model begins a response."""
+
+
+@dataclass
+class Words:
+    kind: Literal["text", "reasoning"]
+    text: str
+
+
+@dataclass
+class Restart:
+    """The words of this step so far are void: the model is answering anew."""
+
+
+@dataclass
+class Called:
+    call: Call
+
+
+@dataclass
+class Result:
+    call: Call
+    status: str
+    content: str
+
+
+Piece = Step | Words | Restart | Called | Result
+
+
+@dataclass
+class _Draft:
+    """What an attempt of the model has emitted, before its checkpoint."""
+
+    attempt: int | None
+    start: int
+    """Where its pieces begin, among those not yet handed out."""
+    text: list[str] = field(default_factory=list)
+    was_sent: bool = False
+
+
+class Transcript:
+    def __init__(self) -> None:
+        self.prompt: str | None = None
+        self.open_calls: dict[str, Call] = {}
+        self._draft: _Draft | None = None
+        self._pieces: list[Piece] = []
+
+    def read(self, events: Iterable[Event]) -> list[Piece]:
+        """The pieces that these events add. An attempt that fails within them leaves none."""
+        for event in events:
+            if "/" not in event.path:  # a tool's and a sub-agent's own doings are private
+                self._read(event)
+        pieces, self._pieces = self._pieces, []
+        if self._draft:
+            self._draft.start, self._draft.was_sent = 0, True
+        return pieces
+
+    def abandon_calls(self) -> list[Piece]:
+        """For a turn that has stopped. Nobody here knows whether these acted."""
+        calls, self.open_calls = self.open_calls, {}
+        return [Result(call, "failed", "This did not finish.") for call in calls.values()]
+
+    def _read(self, event: Event) -> None:
+        data = event.data
+        if event.kind == "custom":
+            if event.path == MODEL and (words := _words(data)):
+                self._emitted(words, event.attempt)
+        elif event.kind in ("retry", "resumed"):
+            if self._draft:
+                self._draft.attempt = None  # the next may have the same number
+        elif event.kind == "started":
+            self.prompt = self.prompt or data["update"].get("prompt")
+        elif isinstance(messages := data.get("update", {}).get("messages"), list):
+            self._committed(messages, is_models=event.path == MODEL)
+
+    def _emitted(self, words: Words, attempt: int) -> None:
+        draft = self._drafting(attempt)
+        if draft.attempt != attempt:
+            draft = self._start_over(draft, attempt)
+        if words.kind == "text":
+            draft.text.append(words.text)
+        self._pieces.append(words)
+
+    def _drafting(self, attempt: int | None) -> _Draft:
+        if self._draft is None:
+            self._pieces.append(Step())
+            self._draft = _Draft(attempt, len(self._pieces))
+        return self._draft
+
+    def _start_over(self, draft: _Draft, attempt: int | None) -> _Draft:
+        self._pieces[draft.start :] = [Restart()] if draft.was_sent else []
+        self._draft = _Draft(attempt, len(self._pieces))
+        return self._draft
+
+    def _committed(self, messages: list[Message], *, is_models: bool) -> None:
+        # Ahead of its prompt, a turn may store what it remembers of unfinished ones.
+        prompts = [place for place, message in enumerate(messages) if message["role"] == "user"]
+        if prompts and not is_models:
+            self.prompt, messages = self.prompt or messages[prompts[-1]]["content"], messages[prompts[-1] :]
+        for message in messages:
+            if message["role"] == "assistant" and is_models:
+                self._replied(message)
+            elif message["role"] == "tool" and (call := self.open_calls.pop(message.get("call_id", ""), None)):
+                self._pieces.append(_result(call, message))
+
+    def _replied(self, message: Message) -> None:
+        draft, content = self._drafting(None), message["content"]
+        said = "".join(draft.text)
+        if content.startswith(said):
+            content = content[len(said) :]
+        elif "".join(content.split()) == "".join(said.split()):  # its parts were joined with white space
+            content = ""
+        else:  # another model took over within the attempt
+            self._start_over(draft, None)
+        if content:
+            self._pieces.append(Words("text", content))
+        for call in message.get("tool_calls", ()):
+            self.open_calls[call["id"]] = call
+            self._pieces.append(Called(call))
+        self._draft = None
+
+
+def _words(data: Any) -> Words | None:
+    if isinstance(data, dict) and isinstance(data.get("reasoning"), str):
+        return Words("reasoning", data["reasoning"]) if data["reasoning"] else None
+    return Words("text", data) if isinstance(data, str) and data else None
+
+
+def _result(call: Call, message: Message) -> Result:
+    """An error's text and a reviewer's comment are for the model alone."""
+    status = message.get("status", "failed")
+    content, note, _ = message["content"].partition(_REVIEWERS_NOTE)
+    return Result(call, status, (content.rstrip() if note else content) if status == "ok" else _INSTEAD[status])

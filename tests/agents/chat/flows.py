@@ -1,0 +1,96 @@
+"""Agents of both kinds on one streaming model, for tests in this process and on servers and clusters."""
+
+import asyncio
+import json
+import time
+
+from asgiref.sync import sync_to_async
+from django.contrib.auth.models import User
+from django.db import connection
+from pydantic_ai.exceptions import ModelHTTPError
+from pydantic_ai.messages import ToolReturnPart, UserPromptPart
+from pydantic_ai.models.function import DeltaThinkingPart, DeltaToolCall, FunctionModel
+
+from agentflow import Retry, Review, register
+from agentflow.agents import Agent, Tool
+from tests.bank.models import Account
+
+SECRET = "sk-hidden"
+heard = []
+"""The user's messages in each request to the model."""
+
+
+@sync_to_async(thread_sensitive=False)
+def has_cue(name):
+    try:
+        return Account.objects.filter(name=name).exists()
+    finally:
+        connection.close()
+
+
+async def reply(messages, info):
+    """Obeys the newest prompt: `TOOL NAME`, `think`, `fail`, `stumble`, `hold CUE`, `time`, or anything to echo."""
+    parts = [part for message in messages for part in message.parts]
+    heard.append([part.content for part in parts if isinstance(part, UserPromptPart)])
+    verb, _, name = heard[-1][-1].partition(" ")
+    if isinstance(parts[-1], ToolReturnPart):
+        yield "That is "
+        yield "settled."
+    elif verb in {tool.name for tool in info.function_tools}:
+        yield "One moment."
+        yield {1: DeltaToolCall(verb, json.dumps({"name": name}), tool_call_id=f"call-{len(messages)}")}
+    elif verb == "think":
+        yield {0: DeltaThinkingPart("Let me ")}
+        yield {0: DeltaThinkingPart("see.")}
+        yield "I have thought."
+    elif verb == "fail":
+        raise ModelHTTPError(401, "scripted", {"error": SECRET})
+    elif verb == "stumble" and heard.count(heard[-1]) == 1:
+        yield "A false start"
+        raise ModelHTTPError(503, "scripted", {"error": SECRET})
+    elif verb == "hold":
+        yield {0: DeltaThinkingPart("Hm.")}
+        yield "First half, "
+        while not await has_cue(name):
+            await asyncio.sleep(0.05)
+        yield "second half."
+    elif verb == "time":
+        yield f"{time.time()} "
+        await asyncio.sleep(float(name))
+        yield "over."
+    else:
+        yield "You said: "
+        yield heard[-1][-1]
+
+
+def balance(name: str) -> str:
+    """Needs no approval."""
+    return f"{name} has $5."
+
+
+def confirm(name: str) -> str:
+    """The named user approves it."""
+    Account.objects.create(name=f"confirmed {name}")
+    return "Confirmed."
+
+
+def refund(name: str) -> str:
+    """A manager approves it."""
+    Account.objects.create(name=f"refunded {name}")
+    return "Refunded."
+
+
+def crash(name: str) -> str:
+    """Raises."""
+    raise ValueError(SECRET)
+
+
+model = FunctionModel(stream_function=reply, model_name="scripted")
+REVIEWS = {
+    "confirm": Review("Go ahead, {name}?", assign=lambda name: User.objects.filter(username=name)),
+    "refund": Review("Is {name} a fraud?", assign="managers"),
+}
+OPTIONS = {"release": False, "retry": Retry(2, delay=0.01)}
+
+gated = [Tool(tool, approval=REVIEWS[tool.__name__]) for tool in (confirm, refund)]
+AGENTS = {"own": register(Agent("chat_own", model, tools=[balance, crash, *gated], **OPTIONS))}
