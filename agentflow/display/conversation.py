@@ -33,7 +33,7 @@ class Message:
 
 
 _MESSAGES = TypeAdapter[list[Message]](Annotated[list[Message], FailFast()])
-_STORED = {*Message.__dataclass_fields__, "call_id", "replay"}
+_STORED = {*Message.__dataclass_fields__, "call_id", "replay", "window"}
 
 
 def read(name: str, plain: Any) -> list[Message] | None:
