@@ -6,16 +6,19 @@ prompt -> model -> END
            +- check -> for each valid call: dispatch -> that tool's subgraph
 """
 
-from collections.abc import Callable, Iterable, Mapping
+import inspect
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from functools import partial
 from typing import Annotated, Any
 
 from pydantic import Field, ValidationError
 from typing_extensions import TypedDict
 
-from agentflow import END, START, Context, Graph, InvalidGraph, Limit, Recover, StepLimitExceeded, append
-from agentflow.agents.llm import Llm, estimate, model_retry, read_price
+from agentflow import END, START, Context, Graph, InvalidGraph, Limit, Recover, StepLimitExceeded, append, event_loop
+from agentflow.agents.llm import Llm, model_retry, read_price
+from agentflow.agents.memory import note_of_calls, unfinished_turns
 from agentflow.agents.messages import Call, Message, Outcome, as_text, feedback, result_of, turns_taken
 from agentflow.agents.output import ANSWER_TOOL, NoAnswer, Output
 from agentflow.agents.retriever import OrmRetriever
@@ -23,6 +26,7 @@ from agentflow.agents.schemas import Parameters, explain
 from agentflow.agents.skills import Skill
 from agentflow.agents.tools import BoundTool, Callee, Tool, function_callee, report_failure
 
+_Instructions = str | Callable[[Context], str | Awaitable[str]]
 _OWN_NODES = ("prompt", "model", "check", "dispatch")
 _STEPS_A_TURN = 3  # model, check and the join
 _TASK = Annotated[str, Field(description="The whole task. Nothing else of this conversation is passed on.")]
@@ -32,7 +36,7 @@ _TASK = Annotated[str, Field(description="The whole task. Nothing else of this c
 class _Spec:
     name: str
     llm: Llm
-    instructions: str | Callable[[Context], str]
+    instructions: _Instructions
     tools: tuple[Tool, ...]
     output: Any = str
     max_turns: int
@@ -52,7 +56,7 @@ class Agent(Graph):
         name: str,
         model: Any = None,
         *,
-        instructions: str | Callable[[Context], str] = "",
+        instructions: _Instructions = "",
         tools: Iterable[Any] = (),
         output: Any = str,
         max_turns: int = 20,
@@ -76,6 +80,7 @@ class Agent(Graph):
         loop = _Loop(self._spec, is_tool=False)
         super().__init__(name, loop.state, **{"inputs": ["prompt"], **self._spec.options})
         loop.build(self)
+        self._plan.required_inputs = ("prompt",)
         self._plan.check_depth()  # An agent that takes this one as a tool builds it again, recursively.
 
 
@@ -90,6 +95,7 @@ class _Loop:
             if tool.name in self._tools or (self._output.offer and tool.name == ANSWER_TOOL):
                 raise InvalidGraph(f"Agent {spec.name!r} has two tools named {tool.name!r}. Use Tool(..., name=...).")
             self._tools[tool.name] = BoundTool(tool, _callee(tool, spec), spec.options_for_tools)
+        self._offers = [tool.offer for tool in self._tools.values()]
         keys = {
             "prompt": str,
             "messages": Annotated[list[Message], append],
@@ -105,7 +111,9 @@ class _Loop:
         on_error = partial(self._recover, options.get("on_error")) if self._is_tool else None
         retry, limits = model_retry(options.get("retry")), self._spec.llm.limits
         graph.add("prompt", self._prompt)
-        graph.add("model", self._model, atomic=False, cost=estimate, retry=retry, on_error=on_error, limits=limits)
+        graph.add(
+            "model", self._model, atomic=False, cost=self._estimate, retry=retry, on_error=on_error, limits=limits
+        )
         graph.add("check", self._check)
         graph.edge(START, "prompt", "model")
         graph.route("model", self._after_model, {"answered": END, "goes on": "check"})
@@ -121,17 +129,28 @@ class _Loop:
             graph.edge(nodes[name], "model")
         return graph
 
-    def _prompt(self, prompt: str) -> dict[str, Any]:
-        return {"messages": [{"role": "user", "content": prompt}]}
+    def _prompt(self, prompt: str, messages: list[Message], ctx: Context) -> dict[str, Any]:
+        return {"messages": [*unfinished_turns(ctx, messages), {"role": "user", "content": prompt}]}
+
+    def _estimate(self, messages: list[Message]) -> Decimal:
+        instructions, output = self._spec.instructions, self._output.offer
+        offers = [*self._offers, output] if output else self._offers
+        return self._spec.llm.estimate(instructions if isinstance(instructions, str) else "", messages, offers)
+
+    def _instructions(self, ctx: Context) -> str:
+        given = self._spec.instructions
+        text = given(ctx) if callable(given) else given
+        if not inspect.isawaitable(text):
+            return text
+        _ = ctx.user  # loaded now, since an event loop may not query
+        return event_loop.run(_awaited, text)
 
     def _model(self, messages: list[Message], ctx: Context) -> dict[str, Any]:
         spec = self._spec
         if turns_taken(messages) >= spec.max_turns:
             ctx.spend(0)
             raise StepLimitExceeded(f"Agent {spec.name!r} gave no answer within max_turns={spec.max_turns}.")
-        instructions = spec.instructions(ctx) if callable(spec.instructions) else spec.instructions
-        offers = [tool.offer for tool in self._tools.values()]
-        reply = spec.llm.ask(instructions, messages, offers, output=self._output.offer, ctx=ctx)
+        reply = spec.llm.ask(self._instructions(ctx), messages, self._offers, output=self._output.offer, ctx=ctx)
         try:
             answer = self._output.read(reply)
         except NoAnswer:
@@ -146,7 +165,7 @@ class _Loop:
     def _recover(self, own: Callable[[Any], Recover | None] | None, failure: Any) -> Recover | None:
         recovery = own(failure) if own else None
         if recovery is None:
-            return report_failure(failure)
+            return report_failure(failure, note_of_calls(failure.state["messages"]))
         if recovery._again or recovery._gives_up:
             return recovery
         return Recover.result(self._with_outcome(recovery._update or {}))
@@ -179,6 +198,10 @@ class _Loop:
         except ValidationError as error:
             return explain(error)
         return None
+
+
+async def _awaited(text: Awaitable[str]) -> str:
+    return await text
 
 
 def _callee(tool: Tool, caller: _Spec) -> Callee:

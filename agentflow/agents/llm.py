@@ -15,12 +15,11 @@ from agentflow.agents.schemas import Offer
 from agentflow.conf import setting
 
 if TYPE_CHECKING:
-    from agentflow.agents.provider import Exchange
+    from agentflow.agents.provider import Bill, Exchange
 
 Price = tuple[Decimal, Decimal]
 
 DEFAULT_RETRY = Retry(attempts=5, delay=2)
-CHARACTERS_A_TOKEN = 4
 # Above zero, so that a budget that is exactly spent starts no further call.
 SMALLEST_ESTIMATE = Decimal("1e-10")
 
@@ -52,12 +51,6 @@ def model_retry(given: Retry | None) -> Retry:
     return replace(retry, classify=classify) if isinstance(retry, Retry) else retry
 
 
-def estimate(messages: list[Message]) -> Decimal:
-    """What to reserve for the next call: the cost of the last, since a conversation only grows."""
-    last = next((message.get("cost") for message in reversed(messages) if message["role"] == "assistant"), None)
-    return max(Decimal(last or 0), SMALLEST_ESTIMATE)
-
-
 @dataclass(frozen=True)
 class Llm:
     """A model, its price and its limits. A borrowed price is another's, and applies only if this one's is unknown."""
@@ -75,6 +68,16 @@ class Llm:
     def or_instead(self, model: Any) -> Self:
         return self if model is None else replace(self, model=model, price_is_borrowed=True)
 
+    def estimate(self, instructions: str, messages: Sequence[Message], tools: Sequence[Offer]) -> Decimal:
+        """What to reserve: the price of what will be sent, or the cost of the last call if that is more."""
+        last = next((message.get("cost") for message in reversed(messages) if message["role"] == "assistant"), None)
+        try:
+            exchange = self._exchange(budgeted=False)
+        except ImproperlyConfigured:  # The step raises it again, where its policies apply.
+            return SMALLEST_ESTIMATE
+        sending = self._cost(exchange, exchange.foreseen(instructions, messages, tools))
+        return max(Decimal(last or 0), sending or 0, SMALLEST_ESTIMATE)
+
     def ask(
         self,
         instructions: str,
@@ -85,21 +88,19 @@ class Llm:
         ctx: Context | None = None,
     ) -> Message:
         """Makes one request. With `ctx`, it emits the text as it arrives and charges the cost, also on failure."""
-        spent: Decimal | None = None
+        costs: list[Decimal | None] = []
         try:
             exchange = self._exchange(budgeted=getattr(ctx, "_budgeted", False))
             try:
                 reply = exchange.run(instructions, messages, tools, output, ctx)
-            except Exception as error:
-                spent = self._guess(exchange, instructions, messages) if exchange.may_be_billed(error) else None
-                raise
-            cost = self._cost(exchange, reply["input_tokens"], reply["output_tokens"])
-            # A provider that reports no usage still bills for it.
-            spent = self._guess(exchange, instructions, messages) if cost is None else cost
+            finally:
+                costs = [self._cost(exchange, bill) for bill in exchange.bills]
         finally:
+            spent = sum(filter(None, costs), Decimal(0))
             if ctx:
-                ctx.spend(spent or 0)  # Only now, so that the estimate stands if the worker dies.
-        return {**reply, "cost": None if cost is None else f"{cost.normalize():f}"}
+                ctx.spend(spent)  # Only now, so that the estimate stands if the worker dies.
+        is_known = None not in costs and reply["input_tokens"] is not None
+        return {**reply, "cost": f"{spent.normalize():f}" if is_known else None}
 
     def _exchange(self, *, budgeted: bool) -> "Exchange":
         with needs_extra():
@@ -115,15 +116,10 @@ class Llm:
             )
         return exchange
 
-    def _cost(self, exchange: "Exchange", tokens_in: int | None, tokens_out: int | None) -> Decimal | None:
-        if tokens_in is None or tokens_out is None:
-            return None
+    def _cost(self, exchange: "Exchange", bill: "Bill") -> Decimal | None:
         if self.price is None or self.price_is_borrowed:
-            listed = exchange.list_cost(tokens_in, tokens_out)
+            listed = exchange.list_cost(bill)
             if listed is not None or self.price is None:
                 return listed
+        tokens_in, tokens_out = bill.tokens
         return (tokens_in * self.price[0] + tokens_out * self.price[1]) / 1_000_000
-
-    def _guess(self, exchange: "Exchange", instructions: str, messages: Sequence[Message]) -> Decimal | None:
-        sent = len(instructions) + sum(len(message["content"]) for message in messages)
-        return self._cost(exchange, sent // CHARACTERS_A_TOKEN + 1, exchange.received // CHARACTERS_A_TOKEN)

@@ -6,9 +6,10 @@ Messages are plain JSON, so history opens without pydantic-ai and outlives its c
 
     {"role": "assistant", "content": "Let me look.",     # "" when the model only called tools
      "tool_calls": [{"id": "c1", "name": "refund", "arguments": "{\\"order\\": 7}"}],
-     "model": "gpt-5", "input_tokens": 412, "output_tokens": 18,    # None when the provider did not count
+     "model": "...", "input_tokens": 412, "output_tokens": 18,    # None when the provider did not count
      "cost": "0.000695",                                 # a decimal as text; None when the price is unknown
      "cut_off": True,                                    # only when the reply hit the model's length limit
+     "window": {"turns": 9, "characters": None},         # only when the request left something out: see window.py
      "replay": {...}}                                    # sometimes: reasoning and signatures, for the provider only
 
     {"role": "tool", "call_id": "c1", "name": "refund", "content": "Refunded.",
@@ -47,6 +48,7 @@ class Message(TypedDict, total=False):
     output_tokens: int | None
     cost: str | None
     cut_off: bool
+    window: dict[str, int | None]
     replay: dict[str, Any]
     call_id: str
     name: str

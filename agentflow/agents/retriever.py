@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from decimal import Decimal
+from functools import cache
 from typing import Annotated, Any, TypedDict
 
 from django.conf import settings
@@ -10,7 +12,7 @@ from django.utils import timezone
 from pydantic import Field
 
 from agentflow import END, START, Context, Graph, InvalidGraph, append
-from agentflow.agents.llm import Llm, estimate, model_retry
+from agentflow.agents.llm import Llm, model_retry
 from agentflow.agents.messages import Message, Outcome, as_text, feedback, result_of, turns_taken
 from agentflow.agents.orm.compiler import compile_query
 from agentflow.agents.orm.guard import read_only
@@ -43,6 +45,14 @@ class _State(TypedDict, total=False):
     question: str
     messages: Annotated[list[Message], append]
     _outcome: Outcome
+
+
+@cache
+def _offers() -> list[Offer]:
+    return [
+        Offer(_RUN, "Runs one read-only query.", Query.model_json_schema()),
+        Offer(_DECLINE, "Says why the sources cannot answer.", Parameters(_DECLINE, {"reason": str}).schema),
+    ]
 
 
 class OrmRetriever:
@@ -85,11 +95,7 @@ class OrmRetriever:
             zone=timezone.get_current_timezone_name(),
             sources=Catalog(self._sources, user).describe(),
         )
-        offers = [
-            Offer(_RUN, "Runs one read-only query.", Query.model_json_schema()),
-            Offer(_DECLINE, "Says why the sources cannot answer.", Parameters(_DECLINE, {"reason": str}).schema),
-        ]
-        return llm.ask(instructions, messages, offers, ctx=ctx)
+        return llm.ask(instructions, messages, _offers(), ctx=ctx)
 
     def _try(self, messages: list[Message], user: Any) -> Retrieval | list[Message]:
         """Runs the query in the last reply. Returns what to tell the model if it may try again, and else raises."""
@@ -119,6 +125,9 @@ class OrmRetriever:
 
         def ask(question: str) -> _State:
             return {"messages": [{"role": "user", "content": question}]}
+
+        def estimate(messages: list[Message]) -> Decimal:
+            return llm.estimate(_INSTRUCTIONS, messages, _offers())
 
         def model(messages: list[Message], ctx: Context) -> _State:
             return {"messages": [self._plan(llm, messages, ctx.user, ctx)]}

@@ -18,7 +18,8 @@ MAX_DESCRIPTION = 1024
 _FRONT_MATTER = re.compile(r"\s*^---[ \t]*\n(.*?)^(?:---|\.\.\.)[ \t]*$(.*)", re.DOTALL | re.MULTILINE)
 _STANDARD_NAME = re.compile(r"(?=.{1,64}$)[a-z0-9]+(-[a-z0-9]+)*")
 _TOOL = re.compile(r"[^\s,()]+(?:\([^)]*\))?")  # `Bash(git add:*)` is one entry
-_ALLOWED_TOOLS = "allowedtools"
+_COMMENT = re.compile(r"[ \t]+#")
+_RESTRICTIONS = {"allowedtools": "allowed-tools", "disallowedtools": "disallowed-tools"}
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class SkillFile:
     description: str
     instructions: str
     allowed_tools: list[str] | None
+    disallowed_tools: list[str]
+    warnings: list[str]
 
 
 def read_text(path: Path) -> str:
@@ -50,6 +53,8 @@ def read_skill_file(path: Path) -> SkillFile:
         found = _parse(read_text(path))
     except ValueError as error:
         raise InvalidGraph(f"The skill in {path} cannot be loaded: {error}.") from None
+    for warning in found.warnings:
+        logger.warning("%s: %s", path, warning)
     # Published skills break these rules of the format, and work all the same.
     if not _STANDARD_NAME.fullmatch(found.name):
         logger.warning("%s: the name should be 1 to 64 lowercase letters, digits and single hyphens.", path)
@@ -64,13 +69,24 @@ def _parse(text: str) -> SkillFile:
     parts = _FRONT_MATTER.match(text)
     if not parts:
         raise ValueError("it must begin with front matter: a line of ---, name and description, and another ---")
-    entries = _entries("\n" * text.count("\n", 0, parts.start(1)) + parts[1])  # Keeps YAML's line numbers true.
+    # The blank lines keep YAML's line numbers true. Copied text has no-break spaces, which it does not take for spaces.
+    front_matter = "\n" * text.count("\n", 0, parts.start(1)) + parts[1].replace("\xa0", " ")
+    entries = _entries(front_matter)
     name, description = (_required(entries, key) for key in ("name", "description"))
-    # A misspelt key would silently lift the restriction.
-    for near in get_close_matches(_ALLOWED_TOOLS, entries.keys() - {_ALLOWED_TOOLS}, cutoff=0.9):
-        raise ValueError(f"the key {near!r} is unknown. Write allowed-tools")
-    allowed = _allowed_tools(entries[_ALLOWED_TOOLS]) if _ALLOWED_TOOLS in entries else None
-    return SkillFile(name, " ".join(description.split()), parts[2].strip(), allowed)
+    warnings = [
+        f"YAML takes the # on line {node.end_mark.line + 1} for a comment, so the {key} ends there. Put it in quotes."
+        for key in ("name", "description")
+        if (node := entries[key]).style is None and _COMMENT.match(front_matter, node.end_mark.index)
+    ]
+    for key in sorted(entries.keys() - _RESTRICTIONS.keys()):
+        for near in get_close_matches(key, _RESTRICTIONS, n=1, cutoff=0.9):  # It would silently lift the restriction.
+            raise ValueError(f"the key {key!r} is unknown. Write {_RESTRICTIONS[near]}")
+        if key.endswith("tools"):
+            warnings.append(f"the key {key!r} is ignored. Write allowed-tools or disallowed-tools.")
+    allowed, disallowed = (
+        _names(entries[key], spelt) if key in entries else None for key, spelt in _RESTRICTIONS.items()
+    )
+    return SkillFile(name, " ".join(description.split()), parts[2].strip(), allowed, disallowed or [], warnings)
 
 
 def _entries(front_matter: str) -> dict[str, Any]:
@@ -78,8 +94,7 @@ def _entries(front_matter: str) -> dict[str, Any]:
     with needs_extra():
         import yaml
     try:
-        # Text copied from a web page has no-break spaces, which YAML does not take for spaces.
-        root = yaml.compose(front_matter.replace("\xa0", " "), Loader=yaml.SafeLoader)
+        root = yaml.compose(front_matter, Loader=yaml.SafeLoader)
     except yaml.reader.ReaderError as error:
         line = front_matter.count("\n", 0, error.position) + 1
         raise ValueError(f"line {line} holds the control character U+{error.character:04X}. Remove it") from None
@@ -111,6 +126,6 @@ def _required(entries: dict[str, Any], key: str) -> str:
     return text
 
 
-def _allowed_tools(node: Any) -> list[str]:
+def _names(node: Any, key: str) -> list[str]:
     items = node.value if node.id == "sequence" else [node]
-    return [name for item in items for name in tool_names(_text(item, "allowed-tools"))]
+    return [name for item in items for name in tool_names(_text(item, key))]

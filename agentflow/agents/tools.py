@@ -26,14 +26,12 @@ from agentflow import (
     event_loop,
 )
 from agentflow.agents.messages import Call, Message, Outcome, as_text, failed, result_of
+from agentflow.agents.results import shown
 from agentflow.agents.schemas import Offer, Parameters, keyword_signature
-from agentflow.conf import setting
-from agentflow.graph.codec import dumps
 from agentflow.graph.functions import signature
 from agentflow.graph.outside_errors import may_have_acted
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")  # what every provider accepts
-_NOT_SHOWN = "The call ran, but its result could not be shown ({})."
 _NOT_UNDONE = "\n\nWhatever the tool did before this error still stands."
 
 
@@ -173,17 +171,7 @@ def _parameters(owner: str, function: Any, chosen: list[inspect.Parameter]) -> P
 
 
 def _returned(value: Any) -> dict[str, Any]:
-    return {"_outcome": {"status": "ok", "content": "Done." if value is None else _shown(value)}}
-
-
-def _shown(value: Any) -> str:
-    """The tool has acted by now, and a model that is told of a failure would call it again."""
-    try:
-        text = as_text(value)
-    except Exception as error:
-        return _NOT_SHOWN.format(type(error).__name__)
-    room = setting("MAX_STATE_BYTES") // 4  # the state holds it twice, beside the call
-    return _NOT_SHOWN.format("too large") if len(dumps(text).encode()) > room else text
+    return {"_outcome": {"status": "ok", "content": shown(value)}}
 
 
 async def _returned_later(result: Awaitable[Any]) -> dict[str, Any]:

@@ -22,21 +22,37 @@ from pydantic_ai.messages import (
 from pydantic_core import to_json
 
 from agentflow.agents.messages import Call, Message, paired, storable
+from agentflow.agents.window import Turn, Window
 
 _REPLAYED = {"kind", "parts", "model_name", "provider_name", "provider_url", "canonical_system", "provider_response_id"}
 
 
 def to_history(instructions: str, messages: Sequence[Message]) -> list[ModelMessage]:
-    history: list[ModelMessage] = []
+    return Window().over(to_turns(instructions, messages))
+
+
+def to_turns(instructions: str, messages: Sequence[Message]) -> list[Turn]:
+    turns: list[Turn] = []
     for message in paired(messages):
+        if message["role"] == "user" or not turns:
+            turns.append([])
         if message["role"] == "assistant":
-            if message["content"] or message.get("tool_calls"):  # Providers refuse an empty turn.
-                history.append(_response(message))
-        elif history and isinstance(history[-1], ModelRequest):
-            history[-1].parts = [*history[-1].parts, _request_part(message)]
+            turns[-1].append(_response(message))
         else:
-            history.append(ModelRequest([_request_part(message)], instructions=instructions or None))
-    return history
+            turns[-1].append(ModelRequest([_request_part(message)], instructions=instructions or None))
+    return turns
+
+
+def window_after(messages: Sequence[Message]) -> Window:
+    """What the last request left out stays out, which saves a refusal on every call and keeps prompt caches warm."""
+    prompts = 0
+    for message in reversed(messages):
+        if message["role"] == "assistant":
+            last = message.get("window", {})
+            turns = last.get("turns")
+            return Window(turns + prompts if turns else None, None if prompts else last.get("characters"))
+        prompts += message["role"] == "user"
+    return Window()
 
 
 def to_message(response: ModelResponse) -> Message:

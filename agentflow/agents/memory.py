@@ -1,0 +1,155 @@
+"""What an agent's calls did in work that was cut short. A model that is not told would do it again.
+
+A thread remembers only the state of its last completed run, so the rest is read from the runs that came after it.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from uuid import uuid4
+
+from agentflow import Context
+from agentflow.agents.messages import Call, Message, feedback, result_of
+from agentflow.models import Run
+from agentflow.models.effect import Effect
+
+MOST_RUNS_RECALLED = 100
+MOST_CHARACTERS_A_CALL = 500
+
+
+def unfinished_turns(ctx: Context, remembered: Sequence[Message]) -> list[Message]:
+    """The failed and cancelled turns of a top-level agent's thread in which a call ran, to go before a new prompt."""
+    run = ctx._visit.run  # type: ignore[attr-defined]
+    recalled: list[Message] = []
+    if run.parent_id is None and run._options.keep:
+        for earlier in _cut_short_before(run):
+            recalled += _turn_of(earlier, [*remembered, *recalled])
+    return recalled
+
+
+def note_of_calls(messages: Sequence[Message]) -> str:
+    """For the caller of a sub-agent that failed."""
+    rounds = _rounds(messages)
+    return _listed(
+        (call, result["content"])
+        for reply, *results in rounds
+        for call in reply["tool_calls"]
+        for result in results
+        if result.get("call_id") == call["id"] and _may_have_acted(result)
+    )
+
+
+def _cut_short_before(run: Run) -> list[Run]:
+    """Oldest first. `runs.release` makes a thread forget these too."""
+    if run.fork_label != "a":
+        run = run.history()[0].run
+    earlier = Run.objects.filter(graph=run.graph, thread=run.thread, parent=None, pk__lt=run.pk)
+    if run.ancestor_id:
+        earlier = earlier.filter(pk__gt=run.ancestor_id)
+    found = []
+    for one in earlier.order_by("-id")[:MOST_RUNS_RECALLED]:
+        if one.head_id is None:
+            continue
+        is_let_go = one.status == "failed" and one._options.release_on_error
+        if run.ancestor_id is None and one.released and not is_let_go:
+            break
+        if one.status in ("failed", "cancelled", "rejected"):
+            found.append(one)
+    line, related = {run.ancestor_id}, []
+    for one in reversed(found):
+        if one.ancestor_id in line:
+            line.add(one.pk)
+            related.append(one)
+    return related
+
+
+def _turn_of(run: Run, known: list[Message]) -> list[Message]:
+    messages: list[Message] = run.state.get("messages", [])
+    prompts = [index for index, message in enumerate(messages) if message["role"] == "user"]
+    if not prompts or messages == known[: len(messages)]:  # It ended before its prompt was added.
+        return []
+    rounds = _rounds(messages[prompts[-1] :])
+    if rounds:
+        rounds[-1] += _missing_results(run, rounds[-1], len(messages))
+    if run.fork_label != "a":  # It shares its first rounds with its source.
+        rounds = [one for one in rounds if not all(message in known for message in one)]
+    turn = [message for one in rounds for message in _with_new_ids(one, known)]
+    if not any(map(_may_have_acted, turn)):
+        return []
+    undone = Effect.objects.filter(root=run.pk, status="undone")
+    calls = ", ".join(_brief(call) for effect in undone if (call := effect.run.state.get("_call")))
+    fate = f"These calls have since been undone: {calls}. What any other did" if calls else "What its calls did"
+    return [messages[prompts[-1]], *turn, feedback(f"That request ended before you answered. {fate} still stands.")]
+
+
+def _rounds(messages: Sequence[Message]) -> list[list[Message]]:
+    """Each reply that made calls, followed by their results."""
+    rounds: list[list[Message]] = []
+    for message in messages:
+        if message.get("tool_calls"):
+            rounds.append([message])
+        elif message["role"] == "tool" and rounds:
+            rounds[-1].append(message)
+    return rounds
+
+
+def _missing_results(run: Run, last: list[Message], length: int) -> Iterator[Message]:
+    """Results reach `messages` only once every call of the reply has one. Until then each is in its tool's run."""
+    answered = {message.get("call_id") for message in last}
+    if not (calls := [call for call in last[0]["tool_calls"] if call["id"] not in answered]):
+        return
+    branches = Run.objects.filter(root=run.pk, parent=run.pk)
+    newest = branches.order_by("-batch").first()
+    tools: dict[str, Run] = {}
+    if newest and len(newest.state.get("messages", ())) >= length:
+        for tool in Run.objects.filter(root=run.pk, parent__in=branches.filter(batch=newest.batch)):
+            tools[tool.state.get("_call", {}).get("id")] = tool
+    for call in calls:
+        yield _result_in(tools.get(call["id"], run), call)
+
+
+def _result_in(run: Run, call: Call) -> Message:
+    state = run.state if run.parent_id else {}
+    if reported := state.get("_messages"):
+        result: Message = reported[-1]
+        return result
+    if outcome := state.get("_outcome"):
+        return result_of(call, outcome["status"], outcome["content"])
+    if run.parent_id and (note := _listed(_calls_within(run))):
+        return result_of(call, "failed", f"This call did not finish.{note}")
+    if run.attempt:
+        return result_of(call, "failed", "This call did not finish, and may have acted.")
+    return result_of(call, "rejected", "This call did not run.")
+
+
+def _calls_within(run: Run) -> Iterator[tuple[Call, str]]:
+    """Those of a sub-agent, at any depth."""
+    inside = Run.objects.filter(pk__in=run._family(), role="subgraph").exclude(pk=run.pk)
+    for tool in inside.order_by("id"):
+        state = tool.state
+        if "_call" in state and "_outcome" in state:
+            yield state["_call"], state["_outcome"]["content"]
+        elif "_call" in state and tool.attempt:
+            yield state["_call"], "It did not finish, and may have acted."
+
+
+def _with_new_ids(messages: list[Message], known: list[Message]) -> list[Message]:
+    """Providers refuse a history in which two calls share an id."""
+    reply, *results = messages
+    taken = {call["id"] for message in known for call in message.get("tool_calls", ())}
+    ids = {call["id"]: f"call_{uuid4().hex}" if call["id"] in taken else call["id"] for call in reply["tool_calls"]}
+    return [
+        {**reply, "tool_calls": [{**call, "id": ids[call["id"]]} for call in reply["tool_calls"]]},
+        *({**result, "call_id": ids[result["call_id"]]} for result in results if result.get("call_id") in ids),
+    ]
+
+
+def _may_have_acted(message: Message) -> bool:
+    return message.get("status") in ("ok", "failed")
+
+
+def _brief(call: Call) -> str:
+    return f"{call['name']}({call['arguments'][:MOST_CHARACTERS_A_CALL]})"
+
+
+def _listed(calls: Iterable[tuple[Call, str]]) -> str:
+    lines = "".join(f"\n- {_brief(call)}: {result[:MOST_CHARACTERS_A_CALL]}" for call, result in calls)
+    return f"\n\nIt had already made these calls:{lines}" if lines else ""
