@@ -18,9 +18,9 @@ from typing_extensions import TypedDict
 
 from agentflow import END, START, Context, Graph, InvalidGraph, Limit, Recover, StepLimitExceeded, append, event_loop
 from agentflow.agents.llm import Llm, model_retry, read_price
-from agentflow.agents.memory import note_of_calls, unfinished_turns
 from agentflow.agents.messages import Call, Message, Outcome, as_text, feedback, result_of, turns_taken
 from agentflow.agents.output import ANSWER_TOOL, NoAnswer, Output
+from agentflow.agents.recap import note_of_calls
 from agentflow.agents.retriever import OrmRetriever
 from agentflow.agents.schemas import Parameters, explain
 from agentflow.agents.skills import Skill
@@ -111,9 +111,8 @@ class _Loop:
         on_error = partial(self._recover, options.get("on_error")) if self._is_tool else None
         retry, limits = model_retry(options.get("retry")), self._spec.llm.limits
         graph.add("prompt", self._prompt)
-        graph.add(
-            "model", self._model, atomic=False, cost=self._estimate, retry=retry, on_error=on_error, limits=limits
-        )
+        policies = {"cost": self._estimate, "retry": retry, "on_error": on_error, "limits": limits}
+        graph.add("model", self._model, atomic=False, **policies)
         graph.add("check", self._check)
         graph.edge(START, "prompt", "model")
         graph.route("model", self._after_model, {"answered": END, "goes on": "check"})
@@ -130,6 +129,8 @@ class _Loop:
         return graph
 
     def _prompt(self, prompt: str, messages: list[Message], ctx: Context) -> dict[str, Any]:
+        from agentflow.agents.memory import unfinished_turns
+
         return {"messages": [*unfinished_turns(ctx, messages), {"role": "user", "content": prompt}]}
 
     def _estimate(self, messages: list[Message]) -> Decimal:
@@ -222,6 +223,9 @@ def _callee(tool: Tool, caller: _Spec) -> Callee:
             options={**caller.options_for_tools, "max_steps": caller.options["max_steps"]},
         )
         return _sub_agent(spec, target.description)
+    if hasattr(target, "_as_tool"):  # made by from_pydantic
+        callee: Callee = target._as_tool(limits)
+        return callee
     return function_callee(tool)
 
 

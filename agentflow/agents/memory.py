@@ -1,18 +1,19 @@
 """What an agent's calls did in work that was cut short. A model that is not told would do it again.
 
 A thread remembers only the state of its last completed run, so the rest is read from the runs that came after it.
+This imports models, so import it from inside a step.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from uuid import uuid4
 
 from agentflow import Context
 from agentflow.agents.messages import Call, Message, feedback, result_of
+from agentflow.agents.recap import brief, listed, may_have_acted, rounds_in
 from agentflow.models import Run
 from agentflow.models.effect import Effect
 
 MOST_RUNS_RECALLED = 100
-MOST_CHARACTERS_A_CALL = 500
 
 
 def unfinished_turns(ctx: Context, remembered: Sequence[Message]) -> list[Message]:
@@ -23,18 +24,6 @@ def unfinished_turns(ctx: Context, remembered: Sequence[Message]) -> list[Messag
         for earlier in _cut_short_before(run):
             recalled += _turn_of(earlier, [*remembered, *recalled])
     return recalled
-
-
-def note_of_calls(messages: Sequence[Message]) -> str:
-    """For the caller of a sub-agent that failed."""
-    rounds = _rounds(messages)
-    return _listed(
-        (call, result["content"])
-        for reply, *results in rounds
-        for call in reply["tool_calls"]
-        for result in results
-        if result.get("call_id") == call["id"] and _may_have_acted(result)
-    )
 
 
 def _cut_short_before(run: Run) -> list[Run]:
@@ -66,29 +55,18 @@ def _turn_of(run: Run, known: list[Message]) -> list[Message]:
     prompts = [index for index, message in enumerate(messages) if message["role"] == "user"]
     if not prompts or messages == known[: len(messages)]:  # It ended before its prompt was added.
         return []
-    rounds = _rounds(messages[prompts[-1] :])
+    rounds = rounds_in(messages[prompts[-1] :])
     if rounds:
         rounds[-1] += _missing_results(run, rounds[-1], len(messages))
     if run.fork_label != "a":  # It shares its first rounds with its source.
         rounds = [one for one in rounds if not all(message in known for message in one)]
     turn = [message for one in rounds for message in _with_new_ids(one, known)]
-    if not any(map(_may_have_acted, turn)):
+    if not any(map(may_have_acted, turn)):
         return []
     undone = Effect.objects.filter(root=run.pk, status="undone")
-    calls = ", ".join(_brief(call) for effect in undone if (call := effect.run.state.get("_call")))
+    calls = ", ".join(brief(call) for effect in undone if (call := effect.run.state.get("_call")))
     fate = f"These calls have since been undone: {calls}. What any other did" if calls else "What its calls did"
     return [messages[prompts[-1]], *turn, feedback(f"That request ended before you answered. {fate} still stands.")]
-
-
-def _rounds(messages: Sequence[Message]) -> list[list[Message]]:
-    """Each reply that made calls, followed by their results."""
-    rounds: list[list[Message]] = []
-    for message in messages:
-        if message.get("tool_calls"):
-            rounds.append([message])
-        elif message["role"] == "tool" and rounds:
-            rounds[-1].append(message)
-    return rounds
 
 
 def _missing_results(run: Run, last: list[Message], length: int) -> Iterator[Message]:
@@ -113,7 +91,7 @@ def _result_in(run: Run, call: Call) -> Message:
         return result
     if outcome := state.get("_outcome"):
         return result_of(call, outcome["status"], outcome["content"])
-    if run.parent_id and (note := _listed(_calls_within(run))):
+    if run.parent_id and (note := listed(_calls_within(run))):
         return result_of(call, "failed", f"This call did not finish.{note}")
     if run.attempt:
         return result_of(call, "failed", "This call did not finish, and may have acted.")
@@ -140,16 +118,3 @@ def _with_new_ids(messages: list[Message], known: list[Message]) -> list[Message
         {**reply, "tool_calls": [{**call, "id": ids[call["id"]]} for call in reply["tool_calls"]]},
         *({**result, "call_id": ids[result["call_id"]]} for result in results if result.get("call_id") in ids),
     ]
-
-
-def _may_have_acted(message: Message) -> bool:
-    return message.get("status") in ("ok", "failed")
-
-
-def _brief(call: Call) -> str:
-    return f"{call['name']}({call['arguments'][:MOST_CHARACTERS_A_CALL]})"
-
-
-def _listed(calls: Iterable[tuple[Call, str]]) -> str:
-    lines = "".join(f"\n- {_brief(call)}: {result[:MOST_CHARACTERS_A_CALL]}" for call, result in calls)
-    return f"\n\nIt had already made these calls:{lines}" if lines else ""

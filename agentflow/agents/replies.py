@@ -24,6 +24,8 @@ _PASSING = (
     exceptions.ModelServerError,
     exceptions.ModelUnavailableError,
 )
+# Those that pydantic-ai does not know: Anthropic's, when the prompt leaves no room for `max_tokens`, and llama.cpp's.
+_OVERFLOWS = ("exceed context limit", "exceed_context_size_error")
 
 
 def piece_of(event: ModelResponseStreamEvent) -> str | dict[str, str] | None:
@@ -68,7 +70,9 @@ def is_overflow(error: BaseException) -> bool:
     """Whether the request was refused as too long for the model."""
     if isinstance(error, exceptions.FallbackExceptionGroup):
         return any(map(is_overflow, error.exceptions))
-    return isinstance(error, exceptions.ModelContextWindowExceededError) or getattr(error, "status_code", None) == 413
+    status = getattr(error, "status_code", None)
+    is_in_words = status == 400 and any(words in str(error) for words in _OVERFLOWS)
+    return isinstance(error, exceptions.ModelContextWindowExceededError) or status == 413 or is_in_words
 
 
 def is_transient(error: BaseException) -> bool:

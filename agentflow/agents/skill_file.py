@@ -83,10 +83,9 @@ def _parse(text: str) -> SkillFile:
             raise ValueError(f"the key {key!r} is unknown. Write {_RESTRICTIONS[near]}")
         if key.endswith("tools"):
             warnings.append(f"the key {key!r} is ignored. Write allowed-tools or disallowed-tools.")
-    allowed, disallowed = (
-        _names(entries[key], spelt) if key in entries else None for key, spelt in _RESTRICTIONS.items()
-    )
-    return SkillFile(name, " ".join(description.split()), parts[2].strip(), allowed, disallowed or [], warnings)
+    lists = {spelt: _names(entries[key], spelt) for key, spelt in _RESTRICTIONS.items() if key in entries}
+    allowed, disallowed = lists.get("allowed-tools"), lists.get("disallowed-tools", [])
+    return SkillFile(name, " ".join(description.split()), parts[2].strip(), allowed, disallowed, warnings)
 
 
 def _entries(front_matter: str) -> dict[str, Any]:

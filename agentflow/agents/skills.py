@@ -80,9 +80,8 @@ class Skill:
         if not files and _skill_file(folder):
             raise InvalidGraph(f"{folder} is one skill, not a folder of skills. Use Skill.load for it.")
         if not files:
-            raise InvalidGraph(
-                f"No skill was found at {folder.absolute() / '*' / SKILL_FILE}. Give each its own folder there."
-            )
+            pattern = folder.absolute() / "*" / SKILL_FILE
+            raise InvalidGraph(f"No skill was found at {pattern}. Give each skill a folder of its own there.")
         return [cls.load(file, model=model, tools=tools) for file in files]
 
     def _warn_of_unknown(self, key: str, names: list[str]) -> None:

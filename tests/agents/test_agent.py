@@ -74,7 +74,7 @@ def test_the_default_model_is_the_setting(settings):
 def test_a_bad_reply_goes_back_to_the_model(bad, told):
     model = Script(bad, call("add", a=1), "2")
     assert invoke(model, tools=[add]).state["answer"] == "2"
-    assert told in model.heard(1)[0]
+    assert told in model.heard(1)[-1]
     assert model.heard(2) == ["2"]
 
 
