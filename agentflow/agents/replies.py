@@ -80,7 +80,8 @@ def is_transient(error: BaseException) -> bool:
         return any(map(is_transient, error.exceptions))
     if isinstance(error, exceptions.ModelQuotaExceededError):  # A 429 that no wait cures.
         return False
-    return isinstance(error, _PASSING) or outside_errors.is_transient(error)
+    is_unreadable = type(error) is exceptions.ModelAPIError  # With no status and no category, it is a garbled reply.
+    return is_unreadable or isinstance(error, _PASSING) or outside_errors.is_transient(error)
 
 
 def _stop_reason(response: ModelResponse) -> str | None:

@@ -89,7 +89,7 @@ class Skill:
         for name in names if known else ():
             if _without_pattern(name) in (*known, READ_TOOL) and (key == "disallowed-tools" or "(" not in name):
                 continue
-            near = get_close_matches(_without_pattern(name).lower(), known, n=1)
+            near = get_close_matches(_without_pattern(name).lower(), known, n=1, cutoff=0.75)
             if near or not name[:1].isupper():  # `Read` and the like are meant for other programs.
                 hint = f"Did you mean {near[0]!r}?" if near else f"Its tools are: {', '.join(known)}."
                 logger.warning("Skill %r: %r in %s names none of its tools. %s", self.name, name, key, hint)

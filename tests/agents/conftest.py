@@ -1,5 +1,7 @@
 import pytest
 
+from agentflow import register
+from agentflow.agents import Agent
 from tests.agents.openai_server import OpenAIServer
 from tests.agents.store.data import fill
 
@@ -17,3 +19,9 @@ def server(monkeypatch):
         monkeypatch.setenv("OPENAI_BASE_URL", running.url)
         monkeypatch.setenv("OPENAI_API_KEY", "test")
         yield running
+
+
+@pytest.fixture
+def make_agent(db):
+    """`make_agent(model, tools=[...], **options)` registers an agent."""
+    return lambda model, name="assistant", **options: register(Agent(name, model, **options))

@@ -7,7 +7,15 @@ from typing import TypedDict
 
 import pytest
 from pydantic import BaseModel
-from pydantic_ai.messages import ModelResponse, TextPart, ThinkingPart, ToolCallPart
+from pydantic_ai.messages import (
+    BinaryContent,
+    ModelResponse,
+    TextContent,
+    TextPart,
+    ThinkingPart,
+    ToolCallPart,
+    ToolReturn,
+)
 
 from agentflow import END, START, Budget, Graph, InvalidGraph, Recover, Review, register, reviews, runs
 from agentflow.agents import Agent, Tool
@@ -231,8 +239,8 @@ sys.modules["pydantic_ai"] = sys.modules["yaml"] = None
 from agentflow import register
 from agentflow.agents import Agent
 from agentflow.agents.llm import Llm
-register(Agent("assistant", "openai:gpt-5"))
-Llm("openai:gpt-5").ask("", [], [])
+register(Agent("assistant", "openai:any"))
+Llm("openai:any").ask("", [], [])
 """
 
 
@@ -240,3 +248,58 @@ Llm("openai:gpt-5").ask("", [], [])
 def test_without_the_extra_agents_load_and_a_model_call_says_what_to_install():
     result = subprocess.run([sys.executable, "-c", WITHOUT_THE_EXTRA], capture_output=True, text=True)
     assert 'pip install "django-agentflow[llm]"' in result.stderr.splitlines()[-1]
+
+
+def test_instructions_may_be_async():
+    async def instructions(ctx):
+        return f"Serve {ctx.user.username}, one of {await type(ctx.user).objects.acount()}."
+
+    model = Script("Hello")
+    assert invoke(model, instructions=instructions, by=UserFactory(username="ann")).error == ""
+    assert model.instructions() == "Serve ann, one of 1."
+
+
+def described(a: int) -> None: ...
+
+
+described.__doc__ = LONG = "word " * 2000
+
+
+@pytest.mark.parametrize(
+    ("options", "replies"),
+    [
+        ({"instructions": LONG}, []),
+        ({"tools": [described]}, []),
+        ({"tools": [Tool(lambda: LONG, name="read")]}, [call("read")]),
+    ],
+    ids=["instructions", "tools", "a result"],
+)
+def test_a_reservation_counts_all_that_would_be_sent(options, replies):
+    model = Script(*replies)
+    run = invoke(model, price=PRICE, budget=Budget(10), **options)
+    assert (run.error.partition(":")[0], len(model.requests)) == ("BudgetExceeded", len(replies))
+
+
+PICTURE = BinaryContent(b"\x89PNG" * 9000, media_type="image/png")
+NOT_SHOWN = "The call ran, but its result could not be shown (it holds a {})."
+
+
+@pytest.mark.parametrize(
+    ("returned", "heard"),
+    [
+        (ToolReturn({"paid": 5}, metadata="secret"), '{"paid":5}'),
+        (
+            ToolReturn("Paid.", content=["A receipt.", TextContent("More.", metadata="secret")]),
+            "Paid.\n\nA receipt.\n\nMore.",
+        ),
+        ([ToolReturn(1, metadata="secret")], NOT_SHOWN.format("ToolReturn")),
+        (PICTURE, NOT_SHOWN.format("BinaryContent")),
+        ({"pages": [PICTURE]}, NOT_SHOWN.format("BinaryContent")),
+        (ToolReturn("See.", content=[PICTURE]), NOT_SHOWN.format("BinaryContent")),
+    ],
+    ids=range(6),
+)
+def test_pydantic_ais_results_mean_what_it_says_or_are_refused(returned, heard):
+    model = Script(call("fetch"), "Fine")
+    invoke(model, tools=[Tool(lambda: returned, name="fetch")])
+    assert model.heard() == [heard]

@@ -42,7 +42,7 @@ class ListedScript(Script):
     """Has a list price, as the page's model does."""
 
     system = "openai"
-    model_name = "gpt-5"
+    model_name = "gpt-6.1-terra"
 
 
 def test_the_agents_page(follow):

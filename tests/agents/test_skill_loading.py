@@ -1,7 +1,10 @@
+import re
+
 import pytest
 
 from agentflow import InvalidGraph
-from agentflow.agents import Skill
+from agentflow.agents import Skill, Tool
+from tests.agents.scripts import Script, call, invoke
 
 CLEAN = """\
 ---
@@ -79,6 +82,7 @@ BROKEN = {
     "a mapping for the tools": (CLEAN.replace(TOOLS, "allowed-tools: {a: b}"), "allowed-tools on line 4"),
     "the tools twice": (CLEAN.replace(TOOLS, f"{TOOLS}\nallowed_tools: all"), "twice.*line 5"),
     "a misspelt restriction": (CLEAN.replace("allowed-tools", "allowed-tool"), "Write allowed-tools"),
+    "a misspelt bar": (CLEAN.replace("allowed-tools", "disalowed-tools"), "Write disallowed-tools"),
     "not utf-8": (CLEAN.encode("utf-16"), "save it as UTF-8"),
     "too large": (CLEAN + "x" * 300_000, "larger than 256 KiB"),
 }
@@ -96,6 +100,8 @@ def test_a_missing_skill_or_folder_is_named(tmp_path):
         Skill.load(tmp_path)
     with pytest.raises(InvalidGraph, match="no such folder"):
         Skill.load_all(tmp_path / "nowhere")
+    with pytest.raises(InvalidGraph, match=re.escape(f"No skill was found at {tmp_path}/*/SKILL.md")):
+        Skill.load_all(tmp_path)
     with pytest.raises(InvalidGraph, match=r"Use Skill\.load"):
         Skill.load_all(write(tmp_path, CLEAN))
 
@@ -112,3 +118,31 @@ def test_load_all_takes_each_skill_folder_in_order(tmp_path):
     (tmp_path / "assets").mkdir()
     (tmp_path / "README.md").touch()
     assert [skill.name for skill in Skill.load_all(tmp_path)] == ["a", "b"]
+
+
+GIVEN = [Tool(lambda: None, name=name) for name in ("look_up", "refund")]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "warning"),
+    [
+        ("Decides how", "Ticket #12 decides how", "# on line 3 for a comment"),
+        ("Decides how much to refund.", '"Ticket #12" # a real comment', None),
+        (TOOLS, "allowed-tools: look_up refnud", "Did you mean 'refund'?"),
+        (TOOLS, "allowed-tools: Refund", "Did you mean 'refund'?"),
+        (TOOLS, "allowed-tools: pay", "Its tools are: look_up, refund."),
+        (TOOLS, "allowed-tools: refund Read Bash(git:*)", None),
+        (TOOLS, "disallowed-tools: refunds", "Did you mean 'refund'?"),
+        (TOOLS, "denied-tools: refund", "is ignored"),
+    ],
+)
+def test_front_matter_that_does_not_do_what_it_seems_to_gets_a_warning(tmp_path, caplog, old, new, warning):
+    Skill.load(write(tmp_path, CLEAN.replace(old, new)), tools=GIVEN)
+    assert [warning in message for message in caplog.messages] == ([True] if warning else [])
+
+
+@pytest.mark.parametrize("lines", ["disallowed-tools: refund", f"{TOOLS}\ndisallowedTools: [refund(large)]"])
+def test_a_disallowed_tool_is_not_offered(db, tmp_path, lines):
+    model = Script(call("refunds", prompt="?"), "No.", "No.")
+    invoke(model, tools=[Skill.load(write(tmp_path, CLEAN.replace(TOOLS, lines)), tools=GIVEN)])
+    assert list(model.offered(1)) == ["look_up"]
