@@ -4,8 +4,10 @@ import json
 import re
 from decimal import Decimal
 from pathlib import Path
+from typing import get_args
 
 import pytest
+from pydantic_ai.models import KnownModelName
 
 from agentflow.agents import OrmRetriever, Source
 from project.shop.models import Order, Product
@@ -53,6 +55,11 @@ def test_the_agents_page(follow):
     assert Order.objects.get(pk=1).charged == 75
     assert names["text"] == "We refunded $15."
     assert (names["supervised"].state["answer"], names["supervised"].spent > 0) == ("Billing.", True)
+
+
+def test_the_agents_page_names_a_current_model():
+    [name] = re.findall(r'"MODEL": "(.*?)"', (DOCS / "how-to/agents.md").read_text())
+    assert name in get_args(KnownModelName.__value__)
 
 
 def test_the_skills_page(follow, settings, tmp_path):

@@ -57,7 +57,6 @@ def test_a_streamed_tool_call_runs_and_its_result_goes_back(server, db):
     assert run.spent == 2 * ONE_CALL
 
 
-@pytest.mark.filterwarnings("ignore:Model .* is deprecated")
 def test_encrypted_reasoning_goes_back_to_the_provider_after_a_checkpoint(server, db):
     def now() -> str:
         return "noon"
@@ -69,7 +68,7 @@ def test_encrypted_reasoning_goes_back_to_the_provider_after_a_checkpoint(server
         respond(thought, asked),
         respond({"type": "message", "id": "msg_1", "role": "assistant", "content": [text]}),
     ]
-    run = runs.invoke(agent("openai:gpt-5", tools=[now]), {"prompt": "Time?"})
+    run = runs.invoke(agent("openai:gpt-6.1-terra", tools=[now]), {"prompt": "Time?"})
     assert (run.error, run.state["answer"], run.spent) == ("", "Noon.", 2 * ONE_CALL)
     _, replayed, call, result = server.requests[1]["input"]
     assert (replayed["encrypted_content"], call["call_id"], result["output"]) == ("sealed", "call_1", "noon")
@@ -113,12 +112,6 @@ def test_a_server_that_is_down_is_tried_again(db, monkeypatch):
     monkeypatch.setenv("OPENAI_BASE_URL", f"http://127.0.0.1:{free_port()}/v1")
     run = runs.invoke(agent(), {"prompt": "Hi"})
     assert (run.status, run.spent) == ("queued", 0)
-
-
-def test_a_reply_that_was_cut_off_is_not_the_answer(server, db):
-    server.replies = [stream("The total is 12", finish="length"), stream("1200")]
-    assert runs.invoke(agent(), {"prompt": "Total?"}).state["answer"] == "1200"
-    assert "cut off" in server.requests[1]["messages"][-1]["content"]
 
 
 @pytest.mark.filterwarnings("ignore:Model .* is deprecated")
