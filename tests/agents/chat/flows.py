@@ -40,8 +40,8 @@ async def reply(messages, info):
         yield "One moment."
         yield {1: DeltaToolCall(verb, json.dumps({"name": name}), tool_call_id=f"call-{len(messages)}")}
     elif verb == "think":
-        yield {0: DeltaThinkingPart("Let me ")}
-        yield {0: DeltaThinkingPart("see.")}
+        yield {0: DeltaThinkingPart(content="Let me ")}
+        yield {0: DeltaThinkingPart(content="see.")}
         yield "I have thought."
     elif verb == "fail":
         raise ModelHTTPError(401, "scripted", {"error": SECRET})
@@ -49,7 +49,7 @@ async def reply(messages, info):
         yield "A false start"
         raise ModelHTTPError(503, "scripted", {"error": SECRET})
     elif verb == "hold":
-        yield {0: DeltaThinkingPart("Hm.")}
+        yield {0: DeltaThinkingPart(content="Hm.")}
         yield "First half, "
         while not await has_cue(name):
             await asyncio.sleep(0.05)
