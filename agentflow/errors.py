@@ -87,6 +87,10 @@ class _Misfit(InvalidState):
     """What is stored does not fit the code, which blocks a run instead of failing it."""
 
 
+class _Diverged(_Misfit):
+    """A misfit that only running a step can find, so only code that has not tried yet may free the run."""
+
+
 def _suggest(name: object, known: Iterable[str]) -> str:
     """A sentence that points at the valid name nearest to a wrong one."""
     names = list(known)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
+from uuid import uuid4
 
 from agentflow.conf import setting
 from agentflow.errors import InvalidGraph, InvalidState, MissingInput, _Misfit, _suggest
@@ -45,6 +46,8 @@ class Plan:
     frozen: bool = False
     digest: str = ""
     """Set by `register`: a hash of the structure and the state's types, subgraphs included."""
+    load_id: str = field(default_factory=lambda: uuid4().hex[:12])
+    """Tells this import of the code from any other, which the digest cannot: it knows nothing of functions."""
 
     @cached_property
     def codec(self) -> Codec:

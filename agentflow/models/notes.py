@@ -59,6 +59,8 @@ class Memo(_Notes):
     """How often one limit has called it, only for it to find a later one full."""
     gathered: int = 0
     """Bytes that its branches are certain to add at their join."""
+    diverged: list[str] = field(default_factory=list)
+    """The `load_id` of each import of the code whose step found that the run does not fit it."""
     undoing: int | None = None
     """The effect that this visit undoes."""
     ending: dict[str, Any] = field(default_factory=dict)

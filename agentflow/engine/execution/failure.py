@@ -14,12 +14,12 @@ from agentflow.engine.execution.commit import commit, in_step_transaction
 from agentflow.engine.execution.context import current_step
 from agentflow.engine.execution.side_writes import Journal
 from agentflow.engine.execution.step_transaction import StepTransaction
-from agentflow.engine.state import drafts, visits
+from agentflow.engine.state import compatibility, drafts, visits
 from agentflow.engine.state.visits import Visit
 from agentflow.engine.tree import checkpoints, status
 from agentflow.engine.tree.transaction import Tree, fenced
 from agentflow.engine.waits import budgets, questions
-from agentflow.errors import InvalidGraph, _Misfit
+from agentflow.errors import InvalidGraph, _Diverged, _Misfit
 from agentflow.graph import host
 from agentflow.graph.nodes import Node
 from agentflow.graph.outside_errors import retry_after
@@ -30,6 +30,7 @@ from agentflow.models.run import UNDO
 logger = logging.getLogger("agentflow")
 MAX_RECOVERIES, _MOST_CONTENDED_ATTEMPTS = 10, 50
 _LONGEST_CONTENTION_DELAY = 30
+_MOST_LOADS_NOTED = 200
 
 
 def record(visit: Visit, node: Node, error: BaseException, journal: Journal, *, lost: bool = False) -> Visit:
@@ -69,6 +70,9 @@ def stop(claimed: Run, error: BaseException, journal: Journal | None = None, *, 
     with fenced(claimed) as (tree, run):
         if journal:
             journal.write(tree, run)
+        if isinstance(error, _Diverged):
+            tried = [*run._memo.diverged[-_MOST_LOADS_NOTED:], compatibility.top_plan(run).load_id]
+            checkpoints.remember(tree, run, diverged=tried)
         if isinstance(error, _Misfit):
             status.block(tree, run, str(error))
         elif (lost or is_crash(error) or is_contention(error)) and not run.leased:

@@ -79,6 +79,8 @@ def misfit(run: Run) -> str | None:
     """Why this code cannot move the run, if it cannot."""
     try:
         plan = plan_for(run)
+        if run.status == "blocked" and top_plan(run).load_id in run._memo.diverged:
+            return run.reason
         if run.phase == UNDO:
             undo_of(run, Effect.objects.get(pk=run._memo.undoing or 0))
             return None
