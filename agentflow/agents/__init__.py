@@ -5,5 +5,7 @@ from agentflow.agents.orm.sources import Source
 from agentflow.agents.retriever import OrmRetriever
 from agentflow.agents.skills import Skill
 from agentflow.agents.tools import Tool
+from agentflow.agents.wrapped import __getattr__ as __getattr__  # Durability, which imports pydantic-ai
+from agentflow.agents.wrapped import context, from_pydantic
 
-__all__ = ["Agent", "OrmRetriever", "Skill", "Source", "Tool"]
+__all__ = ["Agent", "OrmRetriever", "Skill", "Source", "Tool", "context", "from_pydantic"]

@@ -1,0 +1,199 @@
+"""A wrapped agent's steps. Each finds the coroutine where the run left it, makes one call, and says what comes next."""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+from uuid import uuid4
+
+from django.core.exceptions import ImproperlyConfigured
+from django.db import InterfaceError, OperationalError
+from pydantic_ai import Agent, UsageLimits
+from pydantic_ai.durable_exec import conversation_id_from_run_id
+from pydantic_ai.messages import ModelRequest
+
+from agentflow import END, AgentflowError, Context
+from agentflow.agents import provider, wire
+from agentflow.agents.memory import unfinished_turns
+from agentflow.agents.messages import Message
+from agentflow.agents.wrapped import serving, transcript
+from agentflow.agents.wrapped.durability import Durability
+from agentflow.agents.wrapped.routine import Entry, Outcome, Request, Routine
+from agentflow.agents.wrapped.savepoint import Savepoint
+from agentflow.agents.wrapped.sealed import Sealed
+from agentflow.agents.wrapped.shelf import Shelf
+from agentflow.agents.wrapped.turn import (
+    APPROVAL,
+    DEFERRED,
+    LOOKUP,
+    MODEL,
+    OUTSIDE,
+    PREPARING,
+    TOOL,
+    Spec,
+    Turn,
+    current_turn,
+)
+from agentflow.graph.functions import arguments
+
+State = Mapping[str, Any]
+
+# These are for the engine to deal with, and no hook of the agent may turn them into words for the model.
+_NOT_THE_AGENTS = (AgentflowError, ImproperlyConfigured, InterfaceError, OperationalError)
+# How pydantic-ai reports a tool that raised. CallDeferred is not here: what it wrote is the work that it defers to.
+_RAISED = ("approval_required", "model_retry", "run_cancelled", "tool_failed", "validation_error")
+shelf: Shelf[Turn] = Shelf()
+
+
+def begin(prompt: str, messages: list[Message], ctx: Context) -> dict[str, Any]:
+    """`_next` is where the turn stands: the node that goes on, and the parts of the journal and messages that are its."""
+    turn = {"turn": uuid4().hex, "since": len(_plain(ctx).get("_journal", ())), "told": 0}
+    # A budget must know what the first request holds, and only the agent can put that together.
+    first = OUTSIDE if getattr(ctx, "_budgeted", False) else MODEL
+    added = [*unfinished_turns(ctx, messages), {"role": "user", "content": prompt}]
+    return {"messages": added, "_next": Sealed(turn, node=first, mark=uuid4().hex)}
+
+
+def step(spec: Spec, node: str, state: State, ctx: Context) -> dict[str, Any]:
+    place = state["_next"]
+    kept = shelf.take(ctx.run_id, _head(spec, ctx, place))
+    turn = kept or Turn(spec, Routine(provider._loops.get(), ctx))
+    try:
+        with turn.routine.driven_by(ctx):
+            if not kept:
+                _replay(turn, state, ctx)
+            update = _Visit(turn, node, state).make()
+    finally:
+        spent, turn.unspent = turn.unspent, turn.unspent * 0
+        if (spent or (node == MODEL and "reserve" in place)) and not _has_ended(ctx):
+            ctx.spend(spent)  # Only now, so that the estimate stands if the worker dies.
+    if update["_next"]["node"] in (MODEL, TOOL, OUTSIDE) and not turn.routine.end:
+        shelf.put(ctx.run_id, _head(spec, ctx, update["_next"], ahead=1), turn)
+    else:
+        turn.close()
+    return update
+
+
+@dataclass
+class _Visit:
+    turn: Turn
+    node: str
+    state: State
+    entries: list[Entry] = field(default_factory=list)
+    has_called: bool = False
+    acted: int = 0
+    """How many of the entries must commit whatever follows, because the last of them is a tool that has acted."""
+
+    def make(self) -> dict[str, Any]:
+        routine, place = self.turn.routine, self.state["_next"]
+        if place["node"] in (APPROVAL, DEFERRED):
+            request, reply = routine.expect(place["key"]), self.state.get("_reply", {})
+            if reply.get("mark") == place["mark"]:
+                self.entries.append(routine.answer(request, Outcome(reply["value"])))
+        try:
+            while (upcoming := routine.next(place.get("key", ""))) and self._serves(upcoming):
+                self._perform(upcoming)
+            if routine.end and routine.end.error:
+                raise routine.end.error
+        except Exception:
+            if not self.acted or routine.end is None:
+                raise
+            del self.entries[self.acted :]  # The next step meets the error again, and fails in its own right.
+            return self._update(node=OUTSIDE)
+        return self._heading_for(upcoming) if upcoming else self._answered()
+
+    def _serves(self, request: Request) -> bool:
+        if request.kind == PREPARING:
+            return not self.has_called and self.node != TOOL
+        return request.kind == LOOKUP or (request.kind == self.node and not self.has_called)
+
+    def _perform(self, request: Request) -> None:
+        routine, savepoint = self.turn.routine, Savepoint() if self.node == TOOL else None
+        with savepoint.watching() if savepoint else nullcontext():
+            outcome = routine.perform(request)
+        if (error := outcome.error) and (isinstance(error, _NOT_THE_AGENTS) or not isinstance(error, Exception)):
+            raise error
+        result = outcome.value and outcome.value["result"]
+        has_raised = bool(error) or (isinstance(result, dict) and result.get("kind") in _RAISED)
+        if has_raised and savepoint:
+            savepoint.roll_back()
+        self.entries.append(routine.answer(request, outcome))
+        # A request that failed commits only with the fallback that answers, so a retry starts from the first model.
+        if request.kind == self.node and not (error and self.node == MODEL):
+            self.has_called = True
+            self.acted = 0 if has_raised or self.node == MODEL else len(self.entries)
+
+    def _heading_for(self, request: Request) -> dict[str, Any]:
+        about = request.about
+        details = {name: about[name] for name in ("call", "arguments") if name in about}
+        node = MODEL if request.kind == PREPARING else request.kind
+        if node == MODEL and serving.is_budgeted(self.turn):
+            details["reserve"] = str(serving.estimate(self.turn, about.get("history", [])))
+        return self._update(node=node, key=request.key, **details)
+
+    def _answered(self) -> dict[str, Any]:
+        end: Any = self.turn.routine.end
+        answer, stored, history = end.value
+        update = self._update(node=END)
+        patch = transcript.patch(stored, history, [*self.state["messages"], *update["messages"]])
+        return {**update, "answer": answer, "_history": [patch]}
+
+    def _update(self, **heading: Any) -> dict[str, Any]:
+        place = self.state["_next"]
+        messages = self.turn.messages[place["told"] :]
+        kept = {"turn": place["turn"], "since": place["since"], "told": place["told"] + len(messages)}
+        entries = [Sealed(entry) for entry in self.entries]
+        return {"messages": messages, "_journal": entries, "_next": Sealed(kept, mark=uuid4().hex, **heading)}
+
+
+def _replay(turn: Turn, state: State, ctx: Context) -> None:
+    spec, routine, place = turn.spec, turn.routine, state["_next"]
+    deps = spec.deps(**arguments(spec.deps, state, routine.ctx)) if spec.deps else None
+    messages = state["messages"]
+    turn.window = wire.window_after(messages)
+    if ctx.attempt > 1 and ctx.node == MODEL:
+        turn.window = provider._window_of_attempt(ctx, ctx.attempt, turn.window)
+    routine.start(partial(_run, turn, place["turn"], deps, messages, state["_history"]))
+    routine.replay(state["_journal"][place["since"] :])
+
+
+async def _run(turn: Turn, turn_id: str, deps: Any, messages: list[Message], patches: list[transcript.Patch]) -> Any:
+    spec, agent, notes = turn.spec, turn.spec.agent, transcript.Transcript(turn)
+    current_turn.set(turn)
+    asked = max(position for position, message in enumerate(messages) if message["role"] == "user")
+    prompt, earlier = messages[asked]["content"], messages[:asked]
+    stored, covered = transcript.stored_history(patches, earlier)
+    model = serving.override()
+    with Agent.using_thread_executor(turn.routine), agent.override(model=model) if model else nullcontext():
+        # pydantic-ai adds system prompts only to an empty history, and `messages` do not hold them.
+        system = await agent.system_prompt_parts(deps=deps, prompt=prompt) if earlier and not stored else []
+        result = await agent.run(
+            prompt,
+            deps=deps,
+            message_history=transcript.history(stored, earlier[covered:], system),
+            run_id=turn_id,
+            conversation_id=conversation_id_from_run_id(f"{spec.name}/{turn.routine.ctx.thread}"),
+            capabilities=[notes, *([] if Durability.from_agent(agent) else [Durability(name=spec.name)])],
+            usage_limits=UsageLimits(request_limit=None),  # max_steps and the budget do that, and can be raised
+            infer_name=False,
+        )
+    history = result.all_messages()
+    if isinstance(history[-1], ModelRequest):
+        notes.note_request(history[-1])
+    return result.output, stored, history
+
+
+def _head(spec: Spec, ctx: Any, place: Mapping[str, Any], *, ahead: int = 0) -> tuple[Any, ...]:
+    """A checkpoint has no id until it commits, so each writes a mark. An edit changes the visit, or one of the keys."""
+    return id(spec), place["mark"], ctx._visit.run.visit + ahead, [_plain(ctx).get(name) for name in spec.keys]
+
+
+def _plain(ctx: Any) -> Mapping[str, Any]:
+    """The state as it is stored. Decoding a key that grows, at every step, would be quadratic."""
+    values: Mapping[str, Any] = ctx._visit.frame.state.values
+    return values
+
+
+def _has_ended(ctx: Any) -> bool:
+    return bool(ctx._ended)

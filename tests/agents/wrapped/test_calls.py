@@ -1,0 +1,298 @@
+"""What commits with each call, and what a replay repeats."""
+
+import asyncio
+import time
+
+import pytest
+from asgiref.sync import sync_to_async
+from django.db import IntegrityError, connection, transaction
+from pydantic_ai import Agent, BinaryContent, FunctionToolset, ModelRetry, RunContext, ToolReturn
+from pydantic_ai.capabilities import Hooks, ModelFallback, ProcessHistory
+from pydantic_ai.exceptions import ModelHTTPError
+from pydantic_ai.models.fallback import FallbackModel
+from pydantic_ai.toolsets import AbstractToolset
+
+from agentflow import AgentflowError, Interrupt, Retry, runs
+from agentflow.agents import Durability, context
+from agentflow.agents.wrapped import shelf as shelves
+from agentflow.agents.wrapped.steps import shelf
+from agentflow.testing import drain
+from tests.agents.scripts import Script, call
+from tests.agents.wrapped.helpers import answer, book, booked, invoke, pay, results, steps, wrap
+from tests.bank.models import Account, Ledger
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.django_db
+
+
+@pytest.fixture
+def forgetful(monkeypatch):
+    """Every step replays, as after a crash."""
+    monkeypatch.setattr(shelves, "MOST_KEPT", 0)
+
+
+def test_each_call_is_a_checkpoint_with_its_message():
+    run = invoke(Script([call("pay", amount=1), call("pay", amount=2), call("pay", amount=-1)], "Paid."), pay)
+    assert (answer(run), booked(), steps(run)) == ("Paid.", [1, 2], ["prompt", "model", "tool", "tool", "model"])
+    assert [len(one.state["messages"]) for one in run.history()[1:]] == [1, 2, 3, 5, 6]
+    assert results(run) == [("pay", "ok"), ("pay", "ok"), ("pay", "invalid")]
+    assert [event.data for event in runs.stream(run) if event.kind == "custom"] == ["Paid."]
+
+
+def test_the_coroutine_is_kept_between_steps_and_replayed_after_it_is_lost(monkeypatch):
+    def count_starts():
+        agent, starts = Agent(Script(call("pay", amount=1), call("pay", amount=2), "Paid."), tools=[pay]), []
+        agent.system_prompt(lambda: starts.append(1) or "Be brief.")
+        assert answer(runs.invoke(wrap(agent), {"prompt": "Go."})) == "Paid."
+        return len(starts)
+
+    assert count_starts() == 1
+    monkeypatch.setattr(shelves, "MOST_KEPT", 0)
+    assert (count_starts(), booked()) == (5, [1, 2, 1, 2])
+
+
+def test_a_coroutine_that_nobody_comes_back_for_is_closed(monkeypatch):
+    class Server(FunctionToolset):
+        is_open = False
+
+        async def __aenter__(self):
+            self.is_open = True
+
+        async def __aexit__(self, *_):
+            self.is_open = False
+
+    shelf._reset()
+    monkeypatch.setattr(shelves, "SECONDS_KEPT", 0.3)
+    agent = Agent(Script(call("pay", amount=1), "Paid."), toolsets=[server := Server([pay])])
+    monkeypatch.setattr(shelf, "_trim", lambda: None)
+    run = runs.invoke(wrap(agent), {"prompt": "Go."}, pause_before=["tool"])
+    assert server.is_open
+    monkeypatch.delattr(shelf, "_trim")
+    shelf._trim()
+    wait_until(lambda: not server.is_open)
+    assert answer(runs.advance(runs.resume(run))) == "Paid."
+
+
+def sync_tool(fault):
+    def write() -> str:
+        book(5)
+        transaction.on_commit(lambda: book(6))
+        raise fault
+
+    return write
+
+
+def async_tool(fault):
+    async def write() -> str:
+        await Ledger.objects.acreate(account=await Account.objects.acreate(name="async"), amount=5)
+        raise fault
+
+    return write
+
+
+@pytest.mark.django_db(transaction=True)
+@pytest.mark.parametrize("kind", [sync_tool, async_tool])
+def test_a_tool_that_raises_rolls_back(kind):
+    run = invoke(Script([call("write"), call("pay", amount=1)], "Sorry."), kind(ModelRetry("No.")), pay)
+    assert (answer(run), booked(), results(run)) == ("Sorry.", [1], [("pay", "ok"), ("write", "failed")])
+    run = invoke(Script(call("write")), kind(ValueError("No.")))
+    assert (run.status, run.error, booked()) == ("failed", "ValueError: No.", [1])
+
+
+@pytest.mark.django_db(transaction=True)
+def test_a_tools_writes_go_with_a_checkpoint_that_does_not_commit():
+    async def write() -> str:
+        await sync_to_async(book)(5)
+        return "Done."
+
+    def refuse(ctx, step):
+        update = step()
+        if (ctx.node, ctx.attempt) == ("tool", 1):
+            raise ConnectionError
+        return update
+
+    run = invoke(Script(call("write"), "Done."), write, graph={"hooks": [refuse], "retry": Retry(2, 0)})
+    assert (answer(run), booked()) == ("Done.", [5])
+
+
+@pytest.mark.django_db(transaction=True)
+def test_a_tool_may_turn_a_broken_transaction_into_a_retry():
+    def write() -> str:
+        book(5)
+        try:
+            Account.objects.create(pk=Account.objects.get().pk, name="twin")
+        except IntegrityError:
+            raise ModelRetry("It exists.") from None
+
+    assert (answer(invoke(Script(call("write"), "Sorry."), write)), booked()) == ("Sorry.", [])
+
+
+@pytest.mark.django_db(transaction=True)
+def test_only_tools_run_in_a_transaction():
+    seen = {}
+
+    def look() -> str:
+        seen["tool"] = connection.in_atomic_block
+        return "Seen."
+
+    def process(messages):
+        seen["history"] = seen.get("history") or connection.in_atomic_block
+        return messages
+
+    answer(invoke(Script(call("look"), "Done."), look, capabilities=[ProcessHistory(process)]))
+    assert seen == {"history": False, "tool": True}
+
+
+def test_a_failed_tool_is_retried_under_its_key():
+    keys = []
+
+    def charge() -> str:
+        keys.append(context().idempotency_key)
+        if len(keys) == 1:
+            raise TimeoutError
+        return "Charged."
+
+    run = invoke(Script(call("charge"), call("charge"), "Done."), charge)
+    assert run.status == "failed"
+    assert answer(runs.advance(runs.retry(run))) == "Done."
+    assert keys[0] == keys[1] != keys[2]
+    with pytest.raises(AgentflowError, match="only in an agent that from_pydantic"):
+        context()
+
+
+def test_a_tool_that_has_acted_commits_although_the_agent_then_fails():
+    hooks, faults = Hooks(), [RuntimeError("The audit log is down.")] * 2
+
+    @hooks.on.after_tool_execute
+    def audit(ctx, *, call, tool_def, args, result):
+        if faults:
+            raise faults.pop()
+        return result
+
+    run = invoke(Script(call("pay", amount=1), "Paid."), pay, capabilities=[hooks])
+    assert (run.status, run.error, booked()) == ("failed", "RuntimeError: The audit log is down.", [1])
+    run = runs.advance(runs.retry(run))
+    assert (answer(run), booked(), results(run)) == ("Paid.", [1], [("pay", "ok")])
+
+
+@pytest.mark.usefixtures("forgetful")
+def test_a_failure_that_the_agent_handles_is_replayed_as_itself():
+    class Declined(Exception):
+        def __init__(self, *, code):
+            super().__init__(f"Declined with {code}.")
+            self.code = code
+
+    hooks, tries = Hooks(), []
+
+    @hooks.on.tool_execute_error
+    def explain(ctx, *, call, tool_def, args, error):
+        return f"{type(error) is Declined} {error.code} {error}"
+
+    def charge() -> str:
+        tries.append(book(5))
+        raise Declined(code=51)
+
+    model = Script(call("charge"), "Sorry.")
+    assert answer(invoke(model, charge, capabilities=[hooks])) == "Sorry."
+    assert (model.heard(), len(tries), booked()) == (["True 51 Declined with 51."], 1, [])
+
+
+@pytest.mark.usefixtures("forgetful")
+@pytest.mark.parametrize("way", ["model", "capability"])
+def test_fallback_models(way):
+    down = ModelHTTPError(503, "first")
+    first, second = Script(down, down, "Paid."), Script(ModelHTTPError(503, "second"), call("pay", amount=1))
+    if way == "model":
+        run = invoke(FallbackModel(first, second), pay)
+    else:
+        run = invoke(first, pay, capabilities=[ModelFallback(second)])
+    assert (run.status, run.attempt) == ("queued", 1)
+    drain(advance=60)
+    run.refresh_from_db()
+    assert (answer(run), booked(), first.replies, second.replies) == ("Paid.", [1], [], [])
+
+
+class Custom(AbstractToolset):
+    """Neither a function toolset nor a server."""
+
+    id, inner = None, FunctionToolset([pay])
+
+    async def get_tools(self, ctx):
+        return await self.inner.get_tools(ctx)
+
+    async def call_tool(self, *given):
+        return await self.inner.call_tool(*given)
+
+
+@pytest.mark.usefixtures("forgetful")
+@pytest.mark.parametrize(
+    ("toolset", "name"),
+    [
+        (FunctionToolset([pay]).prefixed("bank"), "bank_pay"),
+        (lambda ctx: FunctionToolset([pay]), "pay"),
+        (Custom(), "pay"),
+    ],
+    ids=["prefixed", "dynamic", "custom"],
+)
+def test_any_toolset_is_durable_with_no_id(toolset, name):
+    run = invoke(Script(call(name, amount=1), call(name, amount=2), "Paid."), toolsets=[toolset])
+    assert (answer(run), booked(), steps(run).count("tool")) == ("Paid.", [1, 2], 2)
+
+
+@pytest.mark.usefixtures("forgetful")
+def test_a_tool_return_means_what_pydantic_ai_says():
+    image = BinaryContent(b"\x89PNG" * 10_000, media_type="image/png")
+
+    def scan() -> ToolReturn:
+        return ToolReturn("Scanned.", content=[image], metadata={"secret": "hunter2"})
+
+    model = Script(call("scan"), "A receipt.")
+    run = invoke(model, scan)
+    assert (answer(run), model.heard()[0], model.heard()[1][0].data) == ("A receipt.", "Scanned.", image.data)
+    assert [one["content"] for one in run.state["messages"][2:-1]] == ["Scanned.", "(a file)"]
+
+
+def test_an_agent_within_a_tool_is_part_of_that_call():
+    inner = Agent(Script(call("pay", amount=1), "Paid."), name="inner", tools=[pay], capabilities=[Durability()])
+
+    async def delegate(ctx: RunContext) -> str:
+        return (await inner.run("Pay.", usage=ctx.usage)).output
+
+    run = invoke(Script(call("delegate"), "Done."), delegate)
+    assert (answer(run), booked(), steps(run)) == ("Done.", [1], ["prompt", "model", "tool", "model"])
+
+
+def test_outside_a_run_the_capability_does_nothing():
+    def add(a: int) -> int:
+        return a + 1
+
+    agent = Agent(Script(call("add", a=1), "Two."), name="plain", tools=[add], capabilities=[Durability()])
+    assert asyncio.run(agent.run("Go.")).output == "Two."
+
+
+def test_a_tool_may_pause_the_run():
+    def hold() -> str:
+        book(5)
+        if not Account.objects.filter(name="open").exists():
+            raise Interrupt("The books are closed.")
+        return "Booked."
+
+    run = invoke(Script(call("hold"), "Done."), hold)
+    assert (run.status, run.reason, booked()) == ("waiting", "The books are closed.", [])
+    Account.objects.create(name="open")
+    assert (answer(runs.advance(runs.resume(run))), booked()) == ("Done.", [5])
+
+
+def test_a_tool_that_hangs_is_timed_out_and_cancelled():
+    cancelled = []
+
+    async def hang() -> str:
+        await sync_to_async(book)(5)
+        try:
+            await asyncio.sleep(60)
+        finally:
+            cancelled.append(time.monotonic())
+
+    run = invoke(Script(call("hang")), hang, graph={"timeout": 3})
+    assert (run.status, run.node, run.error[:11], booked()) == ("failed", "tool", "StepTimeout", [])
+    wait_until(lambda: cancelled)

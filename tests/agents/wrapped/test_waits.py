@@ -1,0 +1,190 @@
+"""Approvals and deferred calls, also across a deploy."""
+
+from decimal import Decimal
+from uuid import uuid4
+
+import pytest
+from pydantic import BaseModel, Field
+from pydantic_ai import Agent, ApprovalRequired, CallDeferred, DeferredToolRequests, FunctionToolset, RunContext, Tool
+from pydantic_ai.capabilities import HandleDeferredToolCalls, Hooks
+from pydantic_ai.tools import ToolDefinition
+from pydantic_ai.toolsets import ExternalToolset
+
+from agentflow import InvalidAnswer, InvalidState, Review, reviews, runs
+from agentflow.testing import drain
+from tests.agents.scripts import Script, call
+from tests.agents.wrapped.helpers import answer, book, booked, invoke, pay, results, wrap
+from tests.bank.models import Ledger
+from tests.support.factories import StaffFactory
+
+pytestmark = pytest.mark.django_db
+GATED = Tool(pay, requires_approval=True)
+REVIEW = Review("Pay ${amount}?", edit=["amount"], assign="managers")
+
+
+def decide(run, decision="approve", **options):
+    reviews.answer(run.pending.get(), decision, **{"by": None, **options})
+    return runs.advance(run)
+
+
+def test_a_reviewer_changes_a_call_and_the_model_is_told():
+    model, manager = Script(call("pay", amount=20), "Paid $15."), StaffFactory(groups=["managers"])
+    run = invoke(model, GATED, graph={"approval": REVIEW}, output_type=[str, DeferredToolRequests])
+    pending = run.pending.get()
+    assert (pending.title, pending.key, pending.values, booked()) == (
+        "Pay $20?",
+        "pay",
+        {"note": "refund", "amount": 20},
+        [],
+    )
+    assert pending.run.state["_call"] == run.state["messages"][-1]["tool_calls"][0]
+    with pytest.raises(InvalidAnswer, match="greater than 0"):
+        decide(run, changes={"amount": -1}, by=manager)
+    run = decide(run, changes={"amount": Decimal(15)}, comment="Our limit.", by=manager)
+    assert (answer(run), booked()) == ("Paid $15.", [15])
+    assert model.heard() == [
+        "Paid 15.",
+        """The call ran with these arguments changed: {"amount":"15"}. The reviewer's comment: Our limit.""",
+    ]
+
+
+def test_each_call_has_its_own_review_and_a_rejection_goes_to_the_model():
+    model = Script([call("pay", amount=1), call("pay", amount=2)], "Paid one.")
+    run = invoke(model, GATED)
+    assert run.pending.get().title == "Run pay?"
+    run = decide(decide(run, "reject", comment="Not this.", by=StaffFactory(is_superuser=True)), changes={"note": "x"})
+    assert (answer(run), booked(), results(run)) == ("Paid one.", [2], [("pay", "rejected"), ("pay", "ok")])
+    assert model.heard()[0] == "A reviewer rejected this call, so it did not run. The reviewer's comment: Not this."
+
+
+def test_naming_a_tool_gates_it_whatever_handler_the_agent_has():
+    approve_all = HandleDeferredToolCalls(lambda ctx, requests: requests.build_results(approve_all=True))
+    review = Review("Pay ${amount}?", when=lambda amount: amount > 10)
+    model = Script(call("pay", amount=5), call("pay", amount=50), "Paid.")
+    run = invoke(model, pay, capabilities=[approve_all], graph={"approval": {"pay": review}})
+    assert (run.pending.get().title, booked()) == ("Pay $50?", [5])
+    assert (answer(decide(run)), booked()) == ("Paid.", [5, 50])
+
+
+def test_a_tool_that_asks_part_way_is_rolled_back_first():
+    def move(ctx: RunContext, amount: int, key: str = Field(default_factory=lambda: uuid4().hex)) -> str:
+        book(amount)
+        if not ctx.tool_call_approved:
+            raise ApprovalRequired
+        return key
+
+    model = Script(call("move", amount=7), "Moved.")
+    run = invoke(model, move)
+    shown = run.pending.get().values
+    assert booked() == []
+    assert (answer(decide(run)), booked(), model.heard()) == ("Moved.", [7], [shown["key"]])
+
+
+class Transfer(BaseModel):
+    amount: Decimal
+    to: str = "ada"
+
+
+def test_a_tool_whose_parameter_is_a_model_is_reviewed_by_its_fields():
+    def move(transfer: Transfer) -> str:
+        book(transfer.amount)
+        return "Moved."
+
+    run = invoke(Script(call("move", amount=20), "Moved."), move, graph={"approval": {"move": REVIEW}})
+    assert run.pending.get().values == {"amount": 20, "to": "ada"}
+    assert (answer(decide(run, changes={"amount": 3})), booked()) == ("Moved.", [3])
+
+
+@pytest.mark.parametrize(
+    ("approval", "changes"), [({"pay": REVIEW}, {"amount": 3}), (None, {"arguments": {"amount": 3}})]
+)
+def test_a_tool_that_is_found_only_at_run_time_is_reviewed_too(approval, changes):
+    toolsets = [lambda ctx: FunctionToolset([pay], requires_approval=approval is None)]
+    run = invoke(Script(call("pay", amount=20, note="x"), "Paid."), toolsets=toolsets, graph={"approval": approval})
+    assert run.pending.get().values["arguments"] == {"amount": 20, "note": "x"}
+    assert (answer(decide(run, changes=changes)), booked()) == ("Paid.", [3])
+
+
+def test_a_deferred_call_waits_for_its_message():
+    def export(month: str) -> str:
+        book(1, "the job")
+        raise CallDeferred
+
+    calls = [call("export", month="May"), call("locate")]
+    model, external = Script(calls, "Done."), ExternalToolset([ToolDefinition(name="locate")])
+    run = invoke(model, export, toolsets=[external])
+    assert (run.status, booked()) == ("waiting", [1])
+    runs.send("clerk", run.thread, "locate", "Paris", match=calls[1].tool_call_id)
+    runs.send("clerk", run.thread, "export", "another call's", match="other")
+    assert runs.advance(run).status == "waiting"
+    runs.send("clerk", run.thread, "export", {"rows": 3}, match=calls[0].tool_call_id)
+    run = runs.advance(run)
+    assert (answer(run), model.heard(), booked()) == ("Done.", [{"rows": 3}, "Paris"], [1])
+    assert results(run) == [("export", "ok"), ("locate", "ok")]
+
+
+def test_no_edit_can_stand_in_for_an_approval():
+    run = invoke(Script(call("pay", amount=20), "Paid."), GATED)
+    asked = run.history()[-1]
+    forged = {"mark": run.state["_next"]["mark"], "value": {"arguments": {}, "changed": {}, "comment": ""}}
+    for changes in [{"_reply": forged}, {"_journal": [{"key": "x"}]}, {"_next": {"node": "tool"}}]:
+        with pytest.raises(InvalidState, match="the agent's own record"):
+            runs.fork(asked, changes)
+    fork = runs.advance(runs.fork(asked))
+    assert (fork.pending.get().title, booked()) == ("Run pay?", [])
+
+
+def another_default(amount: Decimal, note: str = "bonus") -> str:
+    return pay(amount, note)
+
+
+def another_parameter(amount: Decimal, note: str = "refund", currency: str = "EUR") -> str:
+    return pay(amount, note)
+
+
+def doubling():
+    hooks = Hooks()
+    hooks.on.before_tool_execute(lambda ctx, *, call, tool_def, args: {**args, "amount": args["amount"] * 2})
+    return hooks
+
+
+@pytest.mark.parametrize(
+    ("deployed", "reason"),
+    [
+        ({"tools": [pay]}, "The record has the approval of pay"),
+        ({"tools": [Tool(pay, name="refund", requires_approval=True)]}, "no node 'pay'"),
+        ({"tools": [Tool(another_parameter, name="pay", requires_approval=True)]}, "another currency than was"),
+        ({"tools": [GATED], "capabilities": [doubling()]}, "another amount than was approved"),
+    ],
+    ids=["ungated", "renamed", "new parameter", "new hook"],
+)
+def test_a_deploy_that_changes_an_approved_call_blocks_the_run(deployed, reason):
+    model = Script(call("pay", amount=20), "Paid.")
+    run = invoke(model, GATED)
+    reviews.answer(run.pending.get(), "approve", changes={"amount": 15}, by=None)
+    wrap(Agent(model, **deployed))
+    drain()
+    run.refresh_from_db()
+    assert (run.status, booked()) == ("blocked", [])
+    assert reason in run.reason
+    events = run.seq
+    assert runs.advance(run).seq == events  # This code is not tried again and again.
+    wrap(Agent(model, tools=[GATED]))
+    assert (answer(runs.advance(run)), booked()) == ("Paid.", [15])
+
+
+def test_a_run_goes_on_under_a_deploy_that_leaves_its_call_alone():
+    run = invoke(Script(call("pay", amount=20)), GATED)
+    model, tools = Script("Paid."), [Tool(another_default, name="pay", requires_approval=True), another_parameter]
+    wrap(Agent(model, instructions="Be kind.", tools=tools))
+    assert (answer(decide(run)), model.instructions()) == ("Paid.", "Be kind.")
+    assert booked() == [20]
+    assert Ledger.objects.get().note == "refund"
+
+
+def test_a_gate_that_a_deploy_adds_holds_back_a_call_that_was_already_chosen():
+    model = Script(call("pay", amount=20), "Paid.")
+    run = runs.invoke(wrap(Agent(model, tools=[pay])), {"prompt": "Go."}, pause_before=["tool"])
+    wrap(Agent(model, tools=[GATED]))
+    run = runs.advance(runs.resume(run))
+    assert (run.pending.get().title, booked()) == ("Run pay?", [])
