@@ -80,9 +80,8 @@ class Skill:
         if not files and _skill_file(folder):
             raise InvalidGraph(f"{folder} is one skill, not a folder of skills. Use Skill.load for it.")
         if not files:
-            raise InvalidGraph(
-                f"No skill was found at {folder.absolute() / '*' / SKILL_FILE}. Give each its own folder there."
-            )
+            pattern = folder.absolute() / "*" / SKILL_FILE
+            raise InvalidGraph(f"No skill was found at {pattern}. Give each skill a folder of its own there.")
         return [cls.load(file, model=model, tools=tools) for file in files]
 
     def _warn_of_unknown(self, key: str, names: list[str]) -> None:
@@ -90,7 +89,7 @@ class Skill:
         for name in names if known else ():
             if _without_pattern(name) in (*known, READ_TOOL) and (key == "disallowed-tools" or "(" not in name):
                 continue
-            near = get_close_matches(_without_pattern(name).lower(), known, n=1)
+            near = get_close_matches(_without_pattern(name).lower(), known, n=1, cutoff=0.75)
             if near or not name[:1].isupper():  # `Read` and the like are meant for other programs.
                 hint = f"Did you mean {near[0]!r}?" if near else f"Its tools are: {', '.join(known)}."
                 logger.warning("Skill %r: %r in %s names none of its tools. %s", self.name, name, key, hint)
