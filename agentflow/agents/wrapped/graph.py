@@ -15,8 +15,8 @@ from typing_extensions import TypedDict, is_typeddict
 from agentflow import END, START, Context, Graph, InvalidGraph, Recover, Review, append
 from agentflow.agents.agent import _TASK
 from agentflow.agents.llm import Llm, model_retry, read_price
-from agentflow.agents.memory import note_of_calls
 from agentflow.agents.messages import Message, Outcome, as_text
+from agentflow.agents.recap import note_of_calls
 from agentflow.agents.schemas import Parameters
 from agentflow.agents.tools import Callee, report_failure
 from agentflow.agents.wrapped import steps, survey, waits
