@@ -76,7 +76,7 @@ class Llm:
         except ImproperlyConfigured:  # The step raises it again, where its policies apply.
             return SMALLEST_ESTIMATE
         sending = self._cost(exchange, exchange.foreseen(instructions, messages, tools))
-        return max(Decimal(last or 0), sending or 0, SMALLEST_ESTIMATE)
+        return max(Decimal(last or 0), sending or Decimal(0), SMALLEST_ESTIMATE)
 
     def ask(
         self,

@@ -114,7 +114,10 @@ def _with_new_ids(messages: list[Message], known: list[Message]) -> list[Message
     reply, *results = messages
     taken = {call["id"] for message in known for call in message.get("tool_calls", ())}
     ids = {call["id"]: f"call_{uuid4().hex}" if call["id"] in taken else call["id"] for call in reply["tool_calls"]}
-    return [
-        {**reply, "tool_calls": [{**call, "id": ids[call["id"]]} for call in reply["tool_calls"]]},
-        *({**result, "call_id": ids[result["call_id"]]} for result in results if result.get("call_id") in ids),
+    renamed: list[Message] = [
+        {**reply, "tool_calls": [{**call, "id": ids[call["id"]]} for call in reply["tool_calls"]]}
     ]
+    for result in results:
+        if result.get("call_id") in ids:
+            renamed.append({**result, "call_id": ids[result["call_id"]]})
+    return renamed

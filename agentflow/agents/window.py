@@ -124,5 +124,5 @@ def _filled(part: Any) -> Any:
     return replace(part, content=NO_TEXT) if is_blank else part
 
 
-def _with_parts(message: ModelMessage, parts: list[Any]) -> ModelMessage:
+def _with_parts(message: Any, parts: list[Any]) -> Any:
     return message if parts == message.parts else replace(message, parts=parts)
