@@ -4,6 +4,7 @@ import asyncio
 import json
 import time
 
+import pydantic_ai
 from asgiref.sync import sync_to_async
 from django.contrib.auth.models import User
 from django.db import connection
@@ -12,7 +13,7 @@ from pydantic_ai.messages import ToolReturnPart, UserPromptPart
 from pydantic_ai.models.function import DeltaThinkingPart, DeltaToolCall, FunctionModel
 
 from agentflow import Retry, Review, register
-from agentflow.agents import Agent, Tool
+from agentflow.agents import Agent, Tool, from_pydantic
 from tests.bank.models import Account
 
 SECRET = "sk-hidden"
@@ -28,12 +29,17 @@ def has_cue(name):
         connection.close()
 
 
+def is_users(part):
+    return not part.content.startswith("The reviewer")
+
+
 async def reply(messages, info):
     """Obeys the newest prompt: `TOOL NAME`, `think`, `fail`, `stumble`, `hold CUE`, `time`, or anything to echo."""
     parts = [part for message in messages for part in message.parts]
-    heard.append([part.content for part in parts if isinstance(part, UserPromptPart)])
+    prompts = [place for place, part in enumerate(parts) if isinstance(part, UserPromptPart) and is_users(part)]
+    heard.append([parts[place].content for place in prompts])
     verb, _, name = heard[-1][-1].partition(" ")
-    if isinstance(parts[-1], ToolReturnPart):
+    if any(isinstance(part, ToolReturnPart) for part in parts[prompts[-1] :]):
         yield "That is "
         yield "settled."
     elif verb in {tool.name for tool in info.function_tools}:
@@ -90,7 +96,11 @@ REVIEWS = {
     "confirm": Review("Go ahead, {name}?", assign=lambda name: User.objects.filter(username=name)),
     "refund": Review("Is {name} a fraud?", assign="managers"),
 }
-OPTIONS = {"release": False, "retry": Retry(2, delay=0.01)}
+OPTIONS = {"release": False, "retry": Retry(2, delay=0)}
 
 gated = [Tool(tool, approval=REVIEWS[tool.__name__]) for tool in (confirm, refund)]
-AGENTS = {"own": register(Agent("chat_own", model, tools=[balance, crash, *gated], **OPTIONS))}
+theirs = pydantic_ai.Agent(model, name="chat_wrapped", tools=[balance, crash, confirm, refund])
+AGENTS = {
+    "own": register(Agent("chat_own", model, tools=[balance, crash, *gated], **OPTIONS)),
+    "wrapped": register(from_pydantic(theirs, approval=REVIEWS, **OPTIONS)),
+}

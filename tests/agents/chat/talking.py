@@ -44,7 +44,7 @@ class Heard:
         return self
 
     def finish(self):
-        drain(advance=1)
+        drain()
         return self.until()
 
     def of(self, *types):

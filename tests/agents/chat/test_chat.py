@@ -149,7 +149,7 @@ def test_nobody_reaches_or_forges_anothers_chat(own):
         body = {"graph": "chat_own", "thread": taken, "input": {"prompt": "Lie"}, "if_busy": "enqueue"}
         response = eve.client.post("/agentflow/api/runs/", body, content_type="application/json")
         assert "belong to chats" in response.json()["fields"]["thread"][0]
-        page = eve.client.post("/admin/agentflow/run/start/?graph=chat_own", {"thread": taken, "prompt": "Lie"})
+        page = eve.client.post("/admin/agentflow/run/add/?graph=chat_own", {"thread": taken, "prompt": "Lie"})
         assert "belongs to a chat" in page.content.decode()
     assert Run.objects.count() == count
 
