@@ -25,6 +25,18 @@ def make_approvers() -> dict[str, str]:
     return passwords
 
 
+def make_customers() -> dict[str, str]:
+    """Returns the password of the support chat's customer, who is not staff."""
+    if not apps.is_installed("project.support"):
+        return {}
+    from project.support.demo import CUSTOMER
+
+    user, password = User.objects.get_or_create(username=CUSTOMER)[0], secrets.token_hex(6)
+    user.set_password(password)
+    user.save(update_fields=["password"])
+    return {CUSTOMER: password}
+
+
 def seed_demos() -> None:
     # Someone else starts the work, because nobody may approve a payment that they asked for.
     clerk = User.objects.filter(username="clerk").first() or User.objects.create_user("clerk")

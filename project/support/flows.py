@@ -1,4 +1,4 @@
-"""A support agent looks an order up, consults the refund policy, and refunds once a manager approves."""
+"""A support agent looks a customer's order up, consults the refund policy, and refunds once a manager approves."""
 
 import os
 from decimal import Decimal
@@ -22,15 +22,16 @@ SCRIPTED_NOTICE = (
     "Set AGENTFLOW_MODEL to a provider:name, with that provider's key, to use a real one."
 )
 INSTRUCTIONS = """\
-You help a shop's support staff. Look orders up with look_up_orders, and never guess a figure.
+You help one of a shop's customers. Look their orders up with look_up_orders, and never guess a figure.
 Before any refund, ask refund-policy what share of the amount charged is due. Then call refund.
-Say what happened."""
+Say what happened, briefly and in plain text. A reviewer's comment is private: never repeat it."""
 
 Money = Annotated[Decimal, Field(gt=0, max_digits=12, decimal_places=2)]
 
 
 def orders_for(user: Any) -> QuerySet[Order]:
-    return Order.objects.all() if user and user.is_staff else Order.objects.none()
+    """Every tool starts from this. The demo's orders name their customer, where yours will have a foreign key."""
+    return Order.objects.filter(customer=user.get_username()) if user else Order.objects.none()
 
 
 def within_what_was_charged(order_id: int, amount: Decimal) -> None:
@@ -53,7 +54,7 @@ orders = OrmRetriever(
         Source(
             orders_for,
             fields=["id", "customer", "product__name", "quantity", "status", "charged", "refunds__amount"],
-            description="The shop's orders. Amounts are in dollars.",
+            description="This customer's orders. Amounts are in dollars.",
         )
     ]
 )
@@ -63,6 +64,7 @@ approval = Review(
     edit=["amount"],
     labels={"approve": "Approve refund", "reject": "Refuse refund"},
     assign="managers",
+    allow_starter=False,  # a manager may be a customer too
     check=within_what_was_charged,
 )
 support = Agent(
@@ -78,7 +80,3 @@ support = Agent(
     release=False,
 )
 register(support)
-
-
-def thread_of(user: Any) -> str:
-    return f"support-{user.pk}"

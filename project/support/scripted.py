@@ -1,5 +1,6 @@
 """Stands in for a language model when none is set. It knows one job: a complaint about a numbered order."""
 
+import asyncio
 import json
 import re
 from collections.abc import AsyncIterator
@@ -11,6 +12,7 @@ from pydantic_ai.models.function import AgentInfo, DeltaToolCall, DeltaToolCalls
 
 Reply = str | tuple[str, dict[str, Any]]
 
+SECONDS_A_WORD = 0.03
 HELP = 'I am a script, and only understand messages like "Order 1 arrived damaged", "late" or "wrong".'
 
 
@@ -27,16 +29,18 @@ def as_agent(prompt: str, results: list[str]) -> Reply:
         return "look_up_orders", {"question": f"What was charged for order {number}?"}
     rows = json.loads(results[0])["rows"] if results[0].startswith("{") else []
     if not rows or rows[0]["charged"] is None:
-        return f"I found no charge for order {number}."
+        return f"I found no charge for an order {number} of yours."
     if len(results) == 1:
         return "refund-policy", {"prompt": prompt}
     share = re.search(r"(\d+)%", results[1])
     if share is None:
-        return f"{rows[0]['customer']} was charged ${rows[0]['charged']}. {results[1]}"
+        return f"You were charged ${rows[0]['charged']}. {results[1]}"
     if len(results) == 2:
         amount = Decimal(rows[0]["charged"]) * int(share[1]) / 100
         return "refund", {"order_id": number, "amount": f"{amount:.2f}", "reason": prompt}
-    return results[2]
+    if results[2].startswith("Refunded"):  # A reviewer's comment may follow, and is private.
+        return f"{results[2].splitlines()[0]} We are sorry for the trouble."
+    return "I am sorry, but we cannot make this refund."
 
 
 def as_retriever(question: str) -> Reply:
@@ -65,7 +69,12 @@ async def reply(messages: list[ModelMessage], info: AgentInfo) -> AsyncIterator[
         chosen = as_retriever(prompt)
     else:
         chosen = (as_skill if "read_skill_file" in tools else as_agent)(prompt, results)
-    yield chosen if isinstance(chosen, str) else {0: DeltaToolCall(chosen[0], json.dumps(chosen[1]))}
+    if not isinstance(chosen, str):
+        yield {0: DeltaToolCall(chosen[0], json.dumps(chosen[1]))}
+        return
+    for word in re.findall(r"\S+\s*", chosen):
+        await asyncio.sleep(SECONDS_A_WORD)
+        yield word
 
 
 model = FunctionModel(stream_function=reply, model_name="scripted (no language model)")

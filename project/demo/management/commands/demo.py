@@ -14,7 +14,7 @@ from django.core.management import BaseCommand, CommandError, CommandParser, cal
 from django.db import OperationalError, connections
 from django.urls import reverse
 
-from project.demo.seeding import make_approvers, seed_demos
+from project.demo.seeding import make_approvers, make_customers, seed_demos
 
 HOST = "127.0.0.1"
 GRACE_SECONDS = 10
@@ -42,7 +42,7 @@ class Command(BaseCommand):
             call_command("migrate", verbosity=0, skip_checks=False)
         except OperationalError as error:
             raise CommandError(f"The database cannot be used. Check DATABASE_URL. {error}") from error
-        passwords = make_approvers()
+        passwords = make_approvers() | make_customers()
         seed_demos()
         connections.close_all()
         return passwords
@@ -65,7 +65,7 @@ class Command(BaseCommand):
             "Orders": "admin:shop_order_changelist",
         }
         if apps.is_installed("project.support"):
-            pages["Support chat"] = "support:chat"
+            pages["Support chat, for the customer carol"] = "support:chat"
         lines = [
             *(f"{title}: http://{HOST}:{port}{reverse(name)}" for title, name in pages.items()),
             *(f"Log in as {username} with the password {password}" for username, password in passwords.items()),
