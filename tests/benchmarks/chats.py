@@ -53,11 +53,12 @@ class Sessions(threading.Thread):
 def signed_in():
     from django.test import Client
 
+    from tests.agents.chat.talking import headers_for
     from tests.support.factories import UserFactory
 
-    client, token = Client(), "a" * 32
+    client = Client()
     client.force_login(UserFactory())
-    return {"Cookie": f"sessionid={client.session.session_key}; csrftoken={token}", "X-CSRFToken": token}
+    return headers_for(client.session.session_key)
 
 
 def say(url, headers, text, chat):

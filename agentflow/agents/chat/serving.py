@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from django.http import HttpRequest, HttpResponse, HttpResponseBase, JsonResponse
+from django.http import HttpRequest, HttpResponse, HttpResponseBase
+from pydantic_core import to_json
 
 from agentflow.agents.chat import asking
 from agentflow.agents.chat.asking import Refusal, Said
@@ -30,7 +31,9 @@ class Server:
                 return self._reply(conversation, run, has_seen=None) if run else HttpResponse(status=204)
             turns = conversation.history()
         standing = turns[-1].standing if turns else Standing("done")
-        return JsonResponse({"messages": self.protocol.history(turns), **standing.shown()})
+        # A model may write NaN as an argument, and a browser's parser refuses it.
+        body = to_json({"messages": self.protocol.history(turns), **standing.shown()}, inf_nan_mode="null")
+        return HttpResponse(body, content_type="application/json")
 
     def post(self) -> HttpResponseBase:
         body = asking.body_of(self.request)  # first, so that a slow upload keeps nobody from a connection

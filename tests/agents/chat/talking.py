@@ -1,12 +1,17 @@
 """Speaks either protocol through Django's test client. test_stock_clients.py has the real clients."""
 
-import json
 from uuid import uuid4
 
 from django.test import Client
 
 from agentflow.testing import drain
-from tests.api.servers import frames
+from tests.api.servers import frames, strict_json
+
+
+def headers_for(session):
+    """For a real server."""
+    token = "a" * 32
+    return {"Cookie": f"sessionid={session}; csrftoken={token}", "X-CSRFToken": token}
 
 
 def message_body(protocol, text, *, chat="c1", id=None, before=()):
@@ -26,7 +31,7 @@ def answer_body(protocol, ticket, approved, *, chat="c1"):
 
 
 def chunks(content):
-    return (json.loads(frame["data"]) for frame in frames(content) if frame.get("data", "[DONE]") != "[DONE]")
+    return (strict_json(frame["data"]) for frame in frames(content) if frame.get("data", "[DONE]") != "[DONE]")
 
 
 class Heard:
@@ -103,7 +108,7 @@ class Chat:
         return self.post(answer_body(self.protocol, ticket, approved, **options))
 
     def history(self, chat="c1"):
-        return self.client.get(self.url, {"id": chat}).json()
+        return strict_json(self.client.get(self.url, {"id": chat}).content)
 
     def resume(self, chat="c1"):
         return self.client.get(f"{self.url}/{chat}/stream")

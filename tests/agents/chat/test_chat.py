@@ -6,7 +6,8 @@ from typing import TypedDict
 import pytest
 from django.core.exceptions import ImproperlyConfigured
 from django.test import Client
-from django.urls import path
+from django.urls import clear_url_caches, path
+from pydantic_ai.messages import ToolCallPart
 
 from agentflow import Context, Graph, Review, register, reviews, runs
 from agentflow.agents import Agent, ChatView, Tool
@@ -22,6 +23,7 @@ from tests.support.factories import SuperuserFactory, UserFactory
 
 pytestmark = [pytest.mark.django_db, pytest.mark.urls(urls.__name__)]
 PROTOCOLS = ["vercel", "ag-ui"]
+ROLES = ("system", "user", "assistant")
 WAITS = "This is waiting for someone to review it. The answer will appear here."
 FAILED = "Something went wrong, and this reply could not be finished."
 
@@ -44,10 +46,11 @@ def own(request):
 
 
 @pytest.fixture
-def serve(monkeypatch, settings):
+def serve(monkeypatch):
     def serve(*replies, **options):
         agent = register(Agent("served", Script(*replies), release=False, **options))
         monkeypatch.setattr(urls, "urlpatterns", [path("served/vercel", ChatView.as_view(graph=agent))])
+        clear_url_caches()
         return Chat(UserFactory(username="ada"), "served", "vercel")
 
     return serve
@@ -154,9 +157,6 @@ def test_nobody_reaches_or_forges_anothers_chat(own):
     assert Run.objects.count() == count
 
 
-ROLES = ("system", "user", "assistant")
-
-
 def test_a_new_user_with_an_old_key_does_not_inherit_its_chat(own):
     own.say("My secret")
     key = own.user.pk
@@ -204,6 +204,29 @@ def test_a_new_message_does_not_end_a_turn_whose_call_is_in_doubt(serve):
     assert chat.say("Pay").results == ["This did not finish."]
     assert "until someone has looked" in refusal(chat.send("Pay again"))[1]
     assert Run.objects.get(parent=None).status == "failed"
+
+
+@pytest.mark.parametrize("arguments", ['{"name": NaN}', '{"name', "[1]"])
+def test_malformed_arguments_break_neither_the_stream_nor_the_history(serve, arguments):
+    chat = serve(ToolCallPart("balance", arguments), "Sorry.", tools=[flows.balance])
+    assert chat.say("Go").results == ["This did not work."]
+    assert chat.lines() == ["Go", "This did not work.", "Sorry."]
+
+
+def test_two_questions_at_once_are_answered_one_by_one(serve):
+    calls = [call("confirm", name="ada"), call("confirm", name="ada")]
+    chat = serve(calls, "Done.", tools=[Tool(flows.confirm, approval=flows.REVIEWS["confirm"])])
+    first, _ = chat.say("Go").status["questions"]
+    middle = Heard(chat.answer(first["id"], True)).finish()
+    last = Heard(chat.answer(middle.ticket, False)).finish()
+    assert (middle.results, last.results, last.text) == (["Confirmed."], ["This was not approved."], "Done.")
+
+
+def test_a_fork_shows_as_a_further_turn(chat):
+    chat.say("Hi")
+    runs.fork(Run.objects.get().history()[0], {"prompt": "Bye"})
+    drain()
+    assert chat.lines() == ["Hi", "You said: Hi", "Bye", "You said: Bye"]
 
 
 def test_a_sub_agents_question_is_put_on_the_call_that_led_to_it(serve):

@@ -5,14 +5,18 @@ import shutil
 import subprocess
 import tempfile
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
+import requests
 
 from agentflow import reviews
 from agentflow.models import Run
 from tests.agents.chat import flows
+from tests.agents.chat.talking import answer_body, chunks, headers_for, message_body
+from tests.agents.test_docs import blocks
 from tests.api.servers import Server
 from tests.bank.models import Account
 from tests.conftest import missing
@@ -37,6 +41,8 @@ def scripts(request, tmp_path):
                 Path(folder, "node_modules").rename(installed)
     folder = shutil.copytree(CLIENTS, tmp_path / "clients")
     (folder / "node_modules").symlink_to(installed)
+    for place, (example, name) in enumerate(zip(blocks("how-to/chat.md", "js"), ("options", "agent"), strict=True)):
+        (folder / f"example-{place}.mjs").write_text(f"{example}\nexport {{ {name} }};")
     return folder
 
 
@@ -59,6 +65,18 @@ def converse(script, url, session, manager):
             node.kill()
 
 
+def send_together(url, session, body, field):
+    """Sends one request four times at once. Returns the values of a field, which each response must have."""
+
+    def send(_):
+        response = requests.post(url, json=body, headers=headers_for(session), timeout=120)
+        assert response.status_code == 200, response.text
+        return next(chunk[field] for chunk in chunks([response.content]) if field in chunk)
+
+    with ThreadPoolExecutor(4) as pool:
+        return set(pool.map(send, range(4)))
+
+
 @pytest.mark.parametrize(("server", "kind"), [("uvicorn", "wrapped"), ("gunicorn", "own")])
 def test_a_conversation_with_calls_approvals_drops_and_reloads(server, kind, scripts, qcluster, database_url, client):
     client.force_login(UserFactory(username="ada"))
@@ -70,5 +88,11 @@ def test_a_conversation_with_calls_approvals_drops_and_reloads(server, kind, scr
             acted = Account.objects.filter(name__endswith="ada")
             assert sorted(acted.values_list("name", flat=True)) == ["confirmed ada", "refunded ada"]
             acted.delete()
+        converse(scripts / "how-to.mjs", f"{web.url}/{kind}", client.session.session_key, manager)
+        assert Run.objects.filter(parent=None).count() == 16
+
+        url, session = f"{web.url}/{kind}/vercel", client.session.session_key
+        [ticket] = send_together(url, session, message_body("vercel", "confirm ada"), "approvalId")
+        assert send_together(url, session, answer_body("vercel", ticket, True), "output") == {"Confirmed."}
+        assert (Run.objects.filter(parent=None).count(), acted.count()) == (17, 1)
         assert "Traceback" not in web.output(), web.output()
-    assert Run.objects.filter(parent=None).count() == 14

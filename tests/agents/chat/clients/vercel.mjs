@@ -1,32 +1,20 @@
 import assert from "node:assert/strict";
-import { AbstractChat, DefaultChatTransport, lastAssistantMessageIsCompleteWithApprovalResponses, validateUIMessages } from "ai";
+import { DefaultChatTransport, lastAssistantMessageIsCompleteWithApprovalResponses, validateUIMessages } from "ai";
+import { Chat } from "./use-chat.mjs";
 import { ask, headers, history, line, until, url } from "./common.mjs";
 
-/** What `useChat` holds, without React. */
-class Chat extends AbstractChat {
-  constructor(messages) {
-    const state = {
-      status: "ready",
-      messages,
-      pushMessage: (message) => state.messages.push(structuredClone(message)),
-      popMessage: () => state.messages.pop(),
-      replaceMessage: (index, message) => (state.messages[index] = structuredClone(message)),
-      snapshot: structuredClone,
-    };
-    super({
-      id: "vercel",
-      state,
-      transport: new DefaultChatTransport({ api: url, headers, fetch: line.fetch }),
-      sendAutomaticallyWhen: lastAssistantMessageIsCompleteWithApprovalResponses,
-    });
-  }
-}
-
+const open = (messages) =>
+  new Chat({
+    id: "vercel",
+    messages,
+    transport: new DefaultChatTransport({ api: url, headers, fetch: line.fetch }),
+    sendAutomaticallyWhen: lastAssistantMessageIsCompleteWithApprovalResponses,
+  });
 const shown = (message) =>
   message.parts
     .filter((part) => part.type === "text" || part.toolCallId)
     .map((part) => part.text ?? `${part.type}(${part.input.name}) ${part.output ?? part.state}`);
-const reload = async () => new Chat(await validateUIMessages({ messages: await history("vercel") }));
+const reload = async () => open(await validateUIMessages({ messages: await history("vercel") }));
 const last = () => shown(chat.lastMessage);
 const answer = async (approved) => {
   await chat.addToolApprovalResponse({ id: chat.lastMessage.parts.at(-1).approval.id, approved });
@@ -34,7 +22,7 @@ const answer = async (approved) => {
   assert.ifError(chat.error);
 };
 
-let chat = new Chat([]);
+let chat = open([]);
 await chat.resumeStream();
 await chat.sendMessage({ text: "balance ada" });
 assert.ifError(chat.error);
