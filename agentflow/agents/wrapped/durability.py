@@ -1,18 +1,21 @@
 """The pydantic-ai capability that turns each of an agent's calls into a request to its routine."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from decimal import Decimal
+from functools import partial
 from itertools import count
 from typing import Any
 
 from pydantic_ai import RunContext
 from pydantic_ai import durable_exec as durable
 from pydantic_ai.capabilities import ValidatedToolArgs
-from pydantic_ai.exceptions import UserError
+from pydantic_ai.exceptions import ModelRetry, UserError
 from pydantic_ai.messages import ModelResponse, ToolCallPart
 from pydantic_ai.models import Model
+from pydantic_ai.output import OutputContext
 from pydantic_ai.tools import DeferredToolRequests, DeferredToolResults, ToolDefinition
 from pydantic_ai.toolsets import AbstractToolset, DynamicToolset, ExternalToolset
 from pydantic_core import to_json
@@ -24,7 +27,6 @@ from agentflow.agents.wrapped.turn import LOOKUP, MODEL, OUTSIDE, TOOL, Turn, cu
 
 _within: ContextVar[str | None] = ContextVar("within", default=None)
 """The kind of the call whose body is running. An agent that it starts is part of that call."""
-_numbers = count(1)
 
 
 class Durability(durable.BaseDurabilityCapability[Any]):
@@ -47,7 +49,8 @@ class Durability(durable.BaseDurabilityCapability[Any]):
         return _Backend()
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any] | None:
-        return toolset.visit_and_replace(self._journaled) if self.in_durable_context else None
+        names = (f"{self.name}-{number}" for number in count(1))
+        return toolset.visit_and_replace(partial(self._journaled, names)) if self.in_durable_context else None
 
     def get_wrapper_model(self, model: Model) -> Model | None:
         if (turn := current_turn.get()) is None or _within.get() != MODEL:
@@ -71,19 +74,39 @@ class Durability(durable.BaseDurabilityCapability[Any]):
             await deciding.require_approval(turn, call, tool_def, args)
         return args
 
+    async def wrap_output_process(
+        self, ctx: RunContext[Any], *, output_context: OutputContext, output: Any, handler: Any
+    ) -> Any:
+        """An output function may write, as a tool does, so it is a step like one."""
+        if (turn := current_turn.get()) is None or not self.in_durable_context or not output_context.has_function:
+            return await handler(output)
+
+        async def body() -> Any:
+            try:
+                with _inside(TOOL):
+                    return {"result": [turn.spec.answer.encode(await handler(output), None)]}
+            except Exception as error:
+                if isinstance(error.__cause__, ModelRetry):  # The journal keeps that, and pydantic-ai wraps it again.
+                    raise error.__cause__ from None
+                raise
+
+        stored = await turn.routine.call(Request(TOOL, f"the output function {output_context.function_name}", body))
+        return turn.spec.answer.decode(stored["result"][0], None)
+
     # Other engines send calls to other processes, so they need an id for each toolset and model. We need none.
 
     def _bind_to_agent(self, agent: Any) -> None:
         pass
 
-    def _journaled(self, leaf: AbstractToolset[Any]) -> AbstractToolset[Any]:
+    def _journaled(self, names: Iterator[str], leaf: AbstractToolset[Any]) -> AbstractToolset[Any]:
+        name = next(names)  # The same in every process, since the model sees it around the toolset's instructions.
         if isinstance(leaf, ExternalToolset):
             return leaf
         if (mcp := sys.modules.get("pydantic_ai.mcp")) and isinstance(leaf, mcp.MCPToolset) and leaf.id is None:
-            leaf.id = f"mcp-{next(_numbers)}"  # A run keeps each server's session and tools under its id.
+            leaf.id = name  # A run keeps each server's session and tools under its id.
         if wrapped := self._wrap_leaf_toolset(leaf):
             return wrapped
-        custom = DynamicToolset[Any](lambda ctx: leaf, per_run_step=False, id=f"custom-{id(leaf)}")
+        custom = DynamicToolset[Any](lambda ctx: leaf, per_run_step=False, id=name)
         return self._wrap_leaf_toolset(custom) or leaf
 
     @property
@@ -129,12 +152,8 @@ class _Bound:
         kind, key = _identify(self.operation.operation_id, params)
 
         async def body() -> Any:
-            within = _within.set(kind)
-            try:
-                with durable.durable_unit_scope():
-                    result = await self.operation.handler(params)
-            finally:
-                _within.reset(within)
+            with _inside(kind):
+                result = await self.operation.handler(params)
             return self._stored(key, result, _charge(turn, params, result) if kind == MODEL else None)
 
         about: dict[str, Any] = {"recurs": kind == LOOKUP}
@@ -155,6 +174,16 @@ class _Bound:
                 f"The result of {key} cannot be stored: {str(error)[:200]}. It must be what pydantic can write as JSON."
             ) from None
         return stored if cost is None else {**stored, "cost": str(cost)}
+
+
+@contextmanager
+def _inside(kind: str) -> Iterator[None]:
+    within = _within.set(kind)
+    try:
+        with durable.durable_unit_scope():
+            yield
+    finally:
+        _within.reset(within)
 
 
 def _charge(turn: Turn, params: Any, result: Any) -> Decimal | None:

@@ -24,7 +24,7 @@ from agentflow.agents.wrapped.durability import Durability
 from agentflow.agents.wrapped.sealed import Record, Sealed
 from agentflow.agents.wrapped.turn import APPROVAL, DEFERRED, MODEL, OUTSIDE, TOOL, Spec
 from agentflow.errors import _suggest
-from agentflow.graph.codec import RESERVED
+from agentflow.graph.codec import RESERVED, Key
 from agentflow.graph.functions import is_async, required
 from agentflow.graph.outside_errors import may_have_acted
 
@@ -58,8 +58,17 @@ def read_spec(
     reviews, review = (dict(approval), None) if isinstance(approval, Mapping) else ({}, approval)
     if not all(isinstance(one, Review) for one in [*reviews.values(), *([] if review is None else [review])]):
         raise InvalidGraph(f"Agent {name!r}: approval takes a Review, or a dict of them by the tool's name.")
-    llm = Llm(price=read_price(price)).also_under(limits)
-    return Spec(agent=agent, name=name, keys=keys, deps=deps, reviews=reviews, review=review, llm=llm, options=options)
+    return Spec(
+        agent=agent,
+        name=name,
+        keys=keys,
+        answer=Key("answer", survey.answer_type(agent.output_type)),
+        deps=deps,
+        reviews=reviews,
+        review=review,
+        llm=Llm(price=read_price(price)).also_under(limits),
+        options=options,
+    )
 
 
 def _keys(name: str, state: Any) -> dict[str, Any]:
@@ -81,7 +90,7 @@ def _keys(name: str, state: Any) -> dict[str, Any]:
 class WrappedAgent(Graph):
     def __init__(self, spec: Spec, *, is_tool: bool = False) -> None:
         self._spec, self._is_tool = spec, is_tool
-        keys = {**_OWN_KEYS, "answer": survey.answer_type(spec.agent.output_type), **spec.keys}
+        keys = {**_OWN_KEYS, "answer": spec.answer.annotation, **spec.keys}
         state = TypedDict("AgentState", keys | ({"_outcome": Outcome} if is_tool else {}), total=False)  # type: ignore[misc]
         super().__init__(spec.name, state, **{"inputs": ["prompt", *spec.keys], **spec.options})
         self._plan.required_inputs = ("prompt",)

@@ -45,7 +45,7 @@ class Outcome:
 
 @dataclass(eq=False)
 class Request:
-    """A call that the coroutine waits for. `key` is what a replay must ask for again, in words that a person can read."""
+    """A call that the coroutine waits for. `key` is what a replay must ask for again, in plain words."""
 
     kind: str
     key: str

@@ -7,7 +7,7 @@ from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 from pydantic_ai import exceptions
-from pydantic_ai.messages import ModelMessage, ModelResponse
+from pydantic_ai.messages import ModelMessage, ModelResponse, TextPart
 from pydantic_ai.models import CompletedStreamedResponse, Model, ModelRequestParameters, StreamedResponse
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
@@ -96,6 +96,12 @@ class Served(WrapperModel):
                 bill.sent = _size(history, parameters)
                 turn.unspent += turn.spec.llm._cost(Exchange(model), bill) or 0
             raise
+        if response.finish_reason == "content_filter" and response.tool_calls:  # pydantic-ai would make them.
+            charge(turn, history, response)
+            raise exceptions.ContentFilterError(f"The content filter of model {model.model_name!r} stopped the reply.")
+        if response.state == "complete" and not response.tool_calls and not (response.text or "").strip():
+            # pydantic-ai would take white space as the answer, where it asks again after an empty reply.
+            response.parts = [part for part in response.parts if not isinstance(part, TextPart)]
         response.parts = wire._with_distinct_ids(response.parts)
         return response
 
@@ -130,7 +136,7 @@ def charge(turn: Turn, history: list[ModelMessage], response: ModelResponse) -> 
 
 
 def estimate(turn: Turn, history: list[ModelMessage]) -> Decimal:
-    """What to reserve: the price of sending this with the last request's tools, or that request's cost if it is more."""
+    """What to reserve: the price of sending this with the last request's tools, or that one's cost if it is more."""
     sent = turn.window.over(window.turns_of(history))
     sending = turn.last_request and _cost(turn, Bill(_size(sent, turn.last_request.model_request_parameters)))
     return max(sending or Decimal(0), turn.last_cost or Decimal(0), SMALLEST_ESTIMATE)

@@ -47,7 +47,7 @@ shelf: Shelf[Turn] = Shelf()
 
 
 def begin(prompt: str, messages: list[Message], ctx: Context) -> dict[str, Any]:
-    """`_next` is where the turn stands: the node that goes on, and the parts of the journal and messages that are its."""
+    """`_next` is where the turn stands: the node that goes on, its journal's start, and its messages so far."""
     turn = {"turn": uuid4().hex, "since": len(_plain(ctx).get("_journal", ())), "told": 0}
     # A budget must know what the first request holds, and only the agent can put that together.
     first = OUTSIDE if getattr(ctx, "_budgeted", False) else MODEL
@@ -126,7 +126,7 @@ class _Visit:
 
     def _heading_for(self, request: Request) -> dict[str, Any]:
         about = request.about
-        details = {name: about[name] for name in ("call", "arguments") if name in about}
+        details: dict[str, Any] = {name: about[name] for name in ("call", "arguments") if name in about}
         node = MODEL if request.kind == PREPARING else request.kind
         if node == MODEL and serving.is_budgeted(self.turn):
             details["reserve"] = str(serving.estimate(self.turn, about.get("history", [])))

@@ -21,7 +21,7 @@ from pydantic_ai.messages import (
 from pydantic_ai.tools import DeferredToolRequests, DeferredToolResults
 
 from agentflow.agents import wire
-from agentflow.agents.messages import Message, Status, as_text, feedback, result_of, storable
+from agentflow.agents.messages import Call, Message, Status, as_text, feedback, result_of, storable
 from agentflow.agents.window import Window
 from agentflow.agents.wrapped import deciding
 from agentflow.agents.wrapped.routine import Request
@@ -99,14 +99,16 @@ class Transcript(AbstractCapability[Any]):
             if message["role"] == "assistant":
                 break
             told.add(message.get("call_id"))
-        for part in request.parts:
+        parts: Sequence[Any] = request.parts
+        for part in parts:
             if not getattr(part, "tool_name", None):
                 if content := getattr(part, "content", None):
                     messages.append(feedback(_words(content)))
-            elif (call := part.tool_call_id) not in told:  # type: ignore[union-attr]
+            elif part.tool_call_id not in told:
                 status = _STATUSES.get(getattr(part, "outcome", "retried"), "failed")
-                status = "failed" if status == "invalid" and call in self._attempted else status
-                messages.append(result_of({"id": call, "name": part.tool_name, "arguments": ""}, status, _text(part)))  # type: ignore[union-attr]
+                status = "failed" if status == "invalid" and part.tool_call_id in self._attempted else status
+                call = Call(id=part.tool_call_id, name=part.tool_name, arguments="")
+                messages.append(result_of(call, status, _text(part)))
 
 
 def _text(part: Any) -> str:

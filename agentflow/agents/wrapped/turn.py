@@ -14,6 +14,7 @@ from agentflow.agents.llm import Llm
 from agentflow.agents.messages import Message
 from agentflow.agents.window import Window
 from agentflow.agents.wrapped.routine import Routine
+from agentflow.graph.codec import Key
 
 # The kinds of request. The first five are also the nodes that serve them.
 MODEL, TOOL, OUTSIDE, APPROVAL, DEFERRED = "model", "tool", "outside", "approval", "deferred"
@@ -30,6 +31,7 @@ class Spec:
     agent: Any
     name: str
     keys: Mapping[str, Any]
+    answer: Key
     deps: Callable[..., Any] | None
     reviews: Mapping[str, Review]
     """By the name of the tool that each gates."""

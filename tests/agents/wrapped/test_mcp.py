@@ -1,0 +1,29 @@
+"""A real MCP server, in a process of its own."""
+
+import sys
+from pathlib import Path
+
+from fastmcp.client.transports import StdioTransport
+from pydantic_ai import Agent
+from pydantic_ai.mcp import MCPToolset
+
+from agentflow import Review, reviews, runs
+from tests.agents.scripts import Script, call
+from tests.agents.wrapped.helpers import answer, steps, wrap
+
+
+def test_a_servers_calls_are_steps_that_a_pause_does_not_repeat(db, tmp_path):
+    log, script = tmp_path / "log", Path(__file__).with_name("mcp_server.py")
+    server = MCPToolset(StdioTransport(sys.executable, [str(script), str(log)]), include_instructions=True)
+    model = Script(call("ship", parcel=1), call("ship", parcel=2), call("ship", parcel=30), "Shipped.")
+    review = Review("Ship parcel {parcel}?", edit=["parcel"], when=lambda parcel: parcel > 2)
+    graph = wrap(Agent(model, toolsets=[server]), approval={"ship": review})
+    run = runs.invoke(graph, {"prompt": "Ship."})
+    assert run.pending.get().title == "Ship parcel 30?"
+    reviews.answer(run.pending.get(), "approve", changes={"parcel": 3}, by=None)
+    run = runs.advance(run)
+    assert (answer(run), steps(run).count("outside")) == ("Shipped.", 3)
+    assert [line for line in log.read_text().splitlines() if "shipped" in line] == [f"shipped {n}" for n in (1, 2, 3)]
+    assert model.heard()[0] == "Parcel 3 is on its way."
+    assert "Parcels leave at noon." in model.instructions(-1)
+    print(log.read_text(), steps(run))
