@@ -1,7 +1,10 @@
-"""A pydantic-ai agent under `from_pydantic`, and the same agent alone. Its model and its tool take no time."""
+"""A pydantic-ai agent under `from_pydantic`, and the same agent alone, in the caller's process.
+
+Its model and its tool take no time. Each reply makes one call, whose result is 200 characters. A call is a model
+request or a tool call. Storage is the bytes of the checkpoints' changes and snapshots, and of the events.
+"""
 
 import asyncio
-import time
 
 from pydantic_ai import Agent, UsageLimits
 from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
@@ -32,39 +35,28 @@ def read(page: int) -> str:
 agent = Agent(FunctionModel(reply), name="reader", tools=[read])
 
 
-def trials(run, stored=lambda: 0):
-    def measure(calls):
-        before, cpu = stored(), time.process_time()
-        wall, answer = timed(run, str(calls))
-        cpu = (time.process_time() - cpu) * 1000
-        expect(answer(), f"Read {calls}.")
-        return {
-            "ms": wall,
-            "call": wall / (2 * calls + 1),
-            "cpu": cpu / (2 * calls + 1),
-            "kb": (stored() - before) / 1e3,
-        }
+def conversations(url):
+    db, free = connect(url), register(from_pydantic(agent))
+    priced = register(from_pydantic(agent, name="priced", price=(1, 10)))
 
-    while True:
-        measure(FEW)
-        yield {f"{name}_{calls}": value for calls in (FEW, MANY) for name, value in measure(calls).items()}
+    def durably(graph, calls):
+        before = scalar(db, STORED) or 0
+        wall, run = timed(runs.invoke, graph, {"prompt": str(calls)})
+        expect(final_state(run)["answer"], f"Read {calls}.")
+        return wall, float(scalar(db, STORED) - before) / 1000
 
+    def bare(calls):
+        wall, result = timed(loop.run, agent.run(str(calls), usage_limits=UsageLimits(request_limit=None)))
+        expect(result.output, f"Read {calls}.")
+        return wall
 
-def wrapped(url):
-    graph, db = register(from_pydantic(agent)), connect(url)
+    def figures(calls):
+        alone, (wall, size), (with_price, _) = bare(calls), durably(free, calls), durably(priced, calls)
+        steps = 2 * calls + 1
+        added = {"added": wall - alone, "call": (wall - alone) / steps, "priced": (with_price - alone) / steps}
+        return {"ms": wall, "bare": alone, "kb": size, **added}
 
-    def run(prompt):
-        finished = runs.invoke(graph, {"prompt": prompt})
-        return lambda: final_state(finished)["answer"]
-
-    yield from trials(run, lambda: int(scalar(db, STORED) or 0))
-
-
-def bare(url):
     with asyncio.Runner() as loop:
-
-        def run(prompt):
-            result = loop.run(agent.run(prompt, usage_limits=UsageLimits(request_limit=None)))
-            return lambda: result.output
-
-        yield from trials(run)
+        while True:
+            figures(FEW)
+            yield {f"{name}_{calls}": value for calls in (FEW, MANY) for name, value in figures(calls).items()}

@@ -220,6 +220,19 @@ ROWS = {
             Figure("Its commits", "", "ours.commits", at_most=100),
         ],
     ),
+    "agent": Row(
+        {"ours": Contender("ours_agents.conversations")},
+        [
+            Figure("A wrapped agent's 200 tool calls", "ms", "ours.ms_200", ("20 calls", "ours.ms_20"), at_most=12),
+            Figure("The bare agent's", "ms", "ours.bare_200", ("20 calls", "ours.bare_20")),
+            Figure("What agentflow adds", "ms", "ours.added_200", ("20 calls", "ours.added_20"), at_most=12),
+            Figure("Their storage", "KB", "ours.kb_200", ("20 calls", "ours.kb_20"), at_most=12),
+            Figure("Added to each call, of 20", "ms", "ours.call_20", at_most=5),
+            Figure("Added to each call, of 200", "ms", "ours.call_200", at_most=5),
+            Figure("The same, with each request's cost recorded", "ms", "ours.priced_200", at_most=5),
+        ],
+        repeat=3,
+    ),
     "idle": Row(
         {"ours": Contender("ours_cluster.idle", once=True)},
         [

@@ -23,7 +23,6 @@ def test_a_servers_calls_are_steps_that_a_pause_does_not_repeat(db, tmp_path):
     reviews.answer(run.pending.get(), "approve", changes={"parcel": 3}, by=None)
     run = runs.advance(run)
     assert (answer(run), steps(run).count("outside")) == ("Shipped.", 3)
-    assert [line for line in log.read_text().splitlines() if "shipped" in line] == [f"shipped {n}" for n in (1, 2, 3)]
+    assert log.read_text().splitlines() == [f"shipped {n}" for n in (1, 2, 3)]
     assert model.heard()[0] == "Parcel 3 is on its way."
     assert "Parcels leave at noon." in model.instructions(-1)
-    print(log.read_text(), steps(run))
