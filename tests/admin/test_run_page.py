@@ -103,11 +103,12 @@ def test_a_run_in_backoff_shows_its_error_attempts_left_next_retry_and_spend(cli
 
 def test_emitted_text_is_joined_and_other_progress_is_laid_out(client, operator):
     def talk(ctx):
-        for piece in ("Hel", "lo th", "ere", {"pages_read": 3}):
+        for piece in ({"reasoning": "Gree"}, {"reasoning": "t them."}, "Hel", "lo th", "ere", {"pages_read": 3}):
             ctx.emit(piece)
 
     text = read(client, page_of(runs.invoke(one_step(talk)))).text("af-activity")
     assert "Hello there" in text
+    assert "Greet them." in text
     assert "Pages read 3" in text
 
 
