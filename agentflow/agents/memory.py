@@ -9,7 +9,7 @@ from uuid import uuid4
 
 from agentflow import Context
 from agentflow.agents.messages import Call, Message, feedback, result_of
-from agentflow.agents.recap import brief, listed, may_have_acted, rounds_in
+from agentflow.agents.recap import brief, calls_made, listed, may_have_acted, rounds_in
 from agentflow.models import Run
 from agentflow.models.effect import Effect
 
@@ -81,19 +81,19 @@ def _missing_results(run: Run, last: list[Message], length: int) -> Iterator[Mes
         for tool in Run.objects.filter(root=run.pk, parent__in=branches.filter(batch=newest.batch)):
             tools[tool.state.get("_call", {}).get("id")] = tool
     for call in calls:
-        yield _result_in(tools.get(call["id"], run), call)
+        yield _result_in(run, tools.get(call["id"]), call)
 
 
-def _result_in(run: Run, call: Call) -> Message:
-    state = run.state if run.parent_id else {}
+def _result_in(run: Run, tool: Run | None, call: Call) -> Message:
+    state = tool.state if tool else {}
     if reported := state.get("_messages"):
         result: Message = reported[-1]
         return result
     if outcome := state.get("_outcome"):
         return result_of(call, outcome["status"], outcome["content"])
-    if run.parent_id and (note := listed(_calls_within(run))):
+    if tool and (note := listed(_calls_within(tool))):
         return result_of(call, "failed", f"This call did not finish.{note}")
-    if run.attempt:
+    if run.attempt or (tool and tool.attempt):
         return result_of(call, "failed", "This call did not finish, and may have acted.")
     return result_of(call, "rejected", "This call did not run.")
 
@@ -103,7 +103,9 @@ def _calls_within(run: Run) -> Iterator[tuple[Call, str]]:
     inside = Run.objects.filter(pk__in=run._family(), role="subgraph").exclude(pk=run.pk)
     for tool in inside.order_by("id"):
         state = tool.state
-        if "_call" in state and "_outcome" in state:
+        if "_journal" in state:  # An agent made by `from_pydantic` makes its calls in its own run.
+            yield from calls_made(state["messages"])
+        elif "_call" in state and "_outcome" in state:
             yield state["_call"], state["_outcome"]["content"]
         elif "_call" in state and tool.attempt:
             yield state["_call"], "It did not finish, and may have acted."
@@ -114,9 +116,8 @@ def _with_new_ids(messages: list[Message], known: list[Message]) -> list[Message
     reply, *results = messages
     taken = {call["id"] for message in known for call in message.get("tool_calls", ())}
     ids = {call["id"]: f"call_{uuid4().hex}" if call["id"] in taken else call["id"] for call in reply["tool_calls"]}
-    renamed: list[Message] = [
-        {**reply, "tool_calls": [{**call, "id": ids[call["id"]]} for call in reply["tool_calls"]]}
-    ]
+    calls: list[Call] = [{**call, "id": ids[call["id"]]} for call in reply["tool_calls"]]
+    renamed: list[Message] = [{**reply, "tool_calls": calls}]
     for result in results:
         if result.get("call_id") in ids:
             renamed.append({**result, "call_id": ids[result["call_id"]]})

@@ -9,14 +9,18 @@ MOST_CHARACTERS_A_CALL = 500
 
 def note_of_calls(messages: Sequence[Message]) -> str:
     """For the caller of a sub-agent that failed."""
-    rounds = rounds_in(messages)
-    return listed(
+    return listed(calls_made(messages))
+
+
+def calls_made(messages: Sequence[Message]) -> list[tuple[Call, str]]:
+    """Each call that ran, with its result."""
+    return [
         (call, result["content"])
-        for reply, *results in rounds
+        for reply, *results in rounds_in(messages)
         for call in reply["tool_calls"]
         for result in results
         if result.get("call_id") == call["id"] and may_have_acted(result)
-    )
+    ]
 
 
 def rounds_in(messages: Sequence[Message]) -> list[list[Message]]:
