@@ -119,8 +119,7 @@ class Exchange:
         return max((cost for leaf in self._leaves if (cost := _list_cost_at(leaf, usage)) is not None), default=None)
 
     def foreseen(self, instructions: str, messages: Sequence[Message], offers: Sequence[Offer]) -> Bill:
-        history = wire.window_after(messages).over(wire.to_turns("", messages))
-        return Bill(tokens_in(history, instructions, offers))
+        return Bill(tokens_in([], instructions, offers, *wire.texts_to_send(messages)))
 
     def run(
         self,

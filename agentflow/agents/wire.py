@@ -1,6 +1,6 @@
 """Translates between our stored messages and pydantic-ai's."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -53,6 +53,18 @@ def window_after(messages: Sequence[Message]) -> Window:
             return Window(turns + prompts if turns else None, None if prompts else last.get("characters"))
         prompts += message["role"] == "user"
     return Window()
+
+
+def texts_to_send(messages: Sequence[Message]) -> Iterator[str]:
+    """Newest first. It tells the next request's size for far less work than building it."""
+    window, prompts = window_after(messages), 0
+    for message in reversed(messages):
+        is_cut = message["role"] == "tool" and not prompts
+        yield message["content"][: window.characters if is_cut else None]
+        yield from (call["arguments"] for call in message.get("tool_calls", ()))
+        prompts += message["role"] == "user"
+        if prompts == window.turns:
+            return
 
 
 def to_message(response: ModelResponse) -> Message:
