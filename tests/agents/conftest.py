@@ -1,7 +1,7 @@
 import pytest
 
 from agentflow import register
-from agentflow.agents import Agent
+from agentflow.agents import Agent, from_pydantic
 from tests.agents.openai_server import OpenAIServer
 from tests.agents.store.data import fill
 
@@ -21,7 +21,16 @@ def server(monkeypatch):
         yield running
 
 
-@pytest.fixture
-def make_agent(db):
-    """`make_agent(model, tools=[...], **options)` registers an agent."""
-    return lambda model, name="assistant", **options: register(Agent(name, model, **options))
+@pytest.fixture(params=["own", "wrapped"])
+def make_agent(request, db):
+    """`make_agent(model, tools=[...], **options)` registers an `Agent`, and then one that `from_pydantic` wraps."""
+
+    def make_agent(model, tools=(), **options):
+        if request.param == "own":
+            return register(Agent("assistant", model, tools=tools, **options))
+        import pydantic_ai  # It takes seconds, and this file is loaded for every run of the suite.
+
+        agent = pydantic_ai.Agent(model, name="assistant", tools=tools, retries=3, defer_model_check=True)
+        return register(from_pydantic(agent, **options))
+
+    return make_agent

@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 import pytest
-from pydantic_ai.messages import UserPromptPart
+from pydantic_ai.messages import ToolReturn, UserPromptPart
 
-from agentflow import Budget, InvalidState, runs
+from agentflow import Budget, InvalidState, register, runs
+from agentflow.agents import Agent
 from agentflow.testing import override_model
 from tests.agents.scripts import Script, call
 
@@ -54,6 +55,24 @@ def test_a_released_thread_forgets_its_failed_turns_too(chat, release_on_error):
     first, failed = say("Hi"), say("Refund 1.")
     runs.release(first if release_on_error else failed)
     assert len(say("Well?").state["messages"]) == 2
+
+
+def test_a_cancelled_supervisor_remembers_the_calls_of_its_sub_agent(make_agent):
+    clerk = make_agent(Script(call("refund", order=1)), tools=[refund])
+    boss = register(Agent("boss", Script(call("assistant", prompt="Refund 1."), "Fine."), tools=[clerk], release=False))
+    run = runs.invoke(boss, {"prompt": "Go."}, thread="chat", pause_before=["assistant/assistant/model"])
+    assert runs.advance(runs.resume(run)).status == "waiting"
+    run = runs.invoke(boss, {"prompt": "Well?"}, thread="chat", if_busy="replace")
+    assert run.state["messages"][2]["content"].endswith('calls:\n- refund({"order": 1}): Refunded 1.')
+
+
+def test_a_results_metadata_is_not_for_the_model(make_agent):
+    def pay() -> ToolReturn:
+        return ToolReturn("Paid.", metadata="secret")
+
+    model = Script(call("pay"), "Fine.")
+    runs.invoke(make_agent(model, tools=[pay]), {"prompt": "Pay."})
+    assert model.heard() == ["Paid."]
 
 
 def test_a_model_prepares_the_messages_that_it_is_sent(chat):
