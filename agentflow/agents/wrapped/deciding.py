@@ -1,5 +1,7 @@
 """The agent's side of an approval and of a deferred call. `waits` is the graph's side."""
 
+import logging
+from collections.abc import Collection
 from typing import Any
 
 from pydantic_ai import RunContext
@@ -12,7 +14,9 @@ from agentflow.agents import wire
 from agentflow.agents.messages import Call, as_text, result_of
 from agentflow.agents.wrapped.routine import Request
 from agentflow.agents.wrapped.turn import APPROVAL, DEFERRED, Turn
-from agentflow.errors import _Diverged
+from agentflow.errors import _Diverged, _suggest
+
+logger = logging.getLogger("agentflow.agents")
 
 
 def plain(value: Any) -> Any:
@@ -37,11 +41,11 @@ async def ask(
         denial = f"{who}, so it did not run.{_comment(decision)}"
         turn.messages.append(result_of(call, "rejected", denial))
         return ToolDenied(denial)
-    approved = turn.approved[call["id"]] = decision
+    turn.approved[part.tool_name, part.tool_call_id] = decision
     # The defaults that were shown are given too, so that one which is drawn afresh each time stays as approved.
     kept = decision["arguments"] if written.keys() <= shown.keys() else {}
     given = {name: value for name, value in written.items() if name in kept or not kept}
-    return ToolApproved(override_args={**kept, **given, **approved["changed"]})
+    return ToolApproved(override_args={**kept, **given, **decision["changed"]})
 
 
 async def wait(turn: Turn, part: ToolCallPart) -> Any:
@@ -52,7 +56,7 @@ async def wait(turn: Turn, part: ToolCallPart) -> Any:
 
 async def require_approval(turn: Turn, part: ToolCallPart, tool: ToolDefinition, arguments: dict[str, Any]) -> None:
     """Lets a call through only if it needs no review, or is exactly what its review passed."""
-    decision = turn.approved.get(part.tool_call_id)
+    decision = turn.approved.get((part.tool_name, part.tool_call_id))
     if decision is None and part.tool_name in turn.spec.reviews:
         raise ApprovalRequired
     if decision is None or turn.routine.is_replaying:
@@ -65,6 +69,13 @@ async def require_approval(turn: Turn, part: ToolCallPart, tool: ToolDefinition,
                 "Restore the code, or fork the run from before the review, so that it is asked again."
             )
         )
+
+
+def warn_of_idle_gates(turn: Turn, offered: Collection[str]) -> None:
+    """A server's tools are known only now. A tool may also be withheld on purpose, so this is no error."""
+    for name in turn.spec.reviews.keys() - offered:
+        message = "Agent %r: approval names %r, which is not among the tools of this run. %s"
+        logger.warning(message, turn.spec.name, name, _suggest(name, offered))
 
 
 def remarks(decision: dict[str, Any]) -> str:

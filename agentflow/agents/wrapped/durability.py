@@ -9,7 +9,7 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from pydantic_ai import RunContext
+from pydantic_ai import Agent, RunContext
 from pydantic_ai import durable_exec as durable
 from pydantic_ai.capabilities import ValidatedToolArgs
 from pydantic_ai.exceptions import ModelRetry, UserError
@@ -83,7 +83,7 @@ class Durability(durable.BaseDurabilityCapability[Any]):
 
         async def body() -> Any:
             try:
-                with _inside(TOOL):
+                with _inside(turn, TOOL):
                     return {"result": [turn.spec.answer.encode(await handler(output), None)]}
             except Exception as error:
                 if isinstance(error.__cause__, ModelRetry):  # The journal keeps that, and pydantic-ai wraps it again.
@@ -92,6 +92,11 @@ class Durability(durable.BaseDurabilityCapability[Any]):
 
         stored = await turn.routine.call(Request(TOOL, f"the output function {output_context.function_name}", body))
         return turn.spec.answer.decode(stored["result"][0], None)
+
+    async def durable_sleep(self, seconds: float) -> None:
+        """A replay does not wait again."""
+        if not ((turn := current_turn.get()) and turn.routine.is_replaying):
+            await super().durable_sleep(seconds)
 
     # Other engines send calls to other processes, so they need an id for each toolset and model. We need none.
 
@@ -152,7 +157,7 @@ class _Bound:
         kind, key = _identify(self.operation.operation_id, params)
 
         async def body() -> Any:
-            with _inside(kind):
+            with _inside(turn, kind):
                 result = await self.operation.handler(params)
             return self._stored(key, result, _charge(turn, params, result) if kind == MODEL else None)
 
@@ -177,10 +182,11 @@ class _Bound:
 
 
 @contextmanager
-def _inside(kind: str) -> Iterator[None]:
+def _inside(turn: Turn, kind: str) -> Iterator[None]:
+    """An executor that the agent has chosen would take its tools out of the step's transaction."""
     within = _within.set(kind)
     try:
-        with durable.durable_unit_scope():
+        with durable.durable_unit_scope(), Agent.using_thread_executor(turn.routine):
             yield
     finally:
         _within.reset(within)

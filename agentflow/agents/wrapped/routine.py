@@ -97,11 +97,16 @@ class Routine(Executor):
         future: Future[Any] = Future()
 
         def job() -> None:
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(fn(*args, **kwargs))
-                except BaseException as error:
-                    future.set_exception(error)
+            if not future.set_running_or_notify_cancel():
+                return
+            noted = dict(vars(SyncToAsync.threadlocal))
+            try:
+                future.set_result(fn(*args, **kwargs))
+            except BaseException as error:
+                future.set_exception(error)
+            finally:  # asgiref notes our loop on this thread, and would run later async steps on it.
+                vars(SyncToAsync.threadlocal).clear()
+                vars(SyncToAsync.threadlocal).update(noted)
 
         self._mail.put(job)
         return future

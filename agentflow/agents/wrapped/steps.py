@@ -1,8 +1,9 @@
 """A wrapped agent's steps. Each finds the coroutine where the run left it, makes one call, and says what comes next."""
 
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from decimal import Decimal
 from functools import partial
 from typing import Any
 from uuid import uuid4
@@ -13,7 +14,7 @@ from pydantic_ai import Agent, UsageLimits
 from pydantic_ai.durable_exec import conversation_id_from_run_id
 from pydantic_ai.messages import ModelRequest
 
-from agentflow import END, AgentflowError, Context
+from agentflow import END, AgentflowError, Context, StepTimeout
 from agentflow.agents import provider, wire
 from agentflow.agents.memory import unfinished_turns
 from agentflow.agents.messages import Message
@@ -59,20 +60,29 @@ def step(spec: Spec, node: str, state: State, ctx: Context) -> dict[str, Any]:
     place = state["_next"]
     kept = shelf.take(ctx.run_id, _head(spec, ctx, place))
     turn = kept or Turn(spec, Routine(provider._loops.get(), ctx))
-    try:
-        with turn.routine.driven_by(ctx):
-            if not kept:
-                _replay(turn, state, ctx)
-            update = _Visit(turn, node, state).make()
-    finally:
-        spent, turn.unspent = turn.unspent, turn.unspent * 0
-        if (spent or (node == MODEL and "reserve" in place)) and not _has_ended(ctx):
-            ctx.spend(spent)  # Only now, so that the estimate stands if the worker dies.
+    with turn.routine.driven_by(ctx), _charging(turn, ctx, Decimal(place.get("reserve", 0)) if node == MODEL else 0):
+        if not kept:
+            _replay(turn, state, ctx)
+        update = _Visit(turn, node, state).make()
     if update["_next"]["node"] in (MODEL, TOOL, OUTSIDE) and not turn.routine.end:
         shelf.put(ctx.run_id, _head(spec, ctx, update["_next"], ahead=1), turn)
     else:
         turn.close()
     return update
+
+
+@contextmanager
+def _charging(turn: Turn, ctx: Any, reserved: Decimal | int) -> Iterator[None]:
+    """Charges only at the end, so that the reservation stands if the worker dies."""
+    try:
+        yield
+    except StepTimeout:  # A request that was never answered may be billed all the same.
+        turn.unspent += reserved
+        raise
+    finally:
+        spent, turn.unspent = turn.unspent, Decimal(0)
+        if (spent or reserved) and not ctx._ended:
+            ctx.spend(spent)
 
 
 @dataclass
@@ -151,6 +161,8 @@ def _replay(turn: Turn, state: State, ctx: Context) -> None:
     spec, routine, place = turn.spec, turn.routine, state["_next"]
     deps = spec.deps(**arguments(spec.deps, state, routine.ctx)) if spec.deps else None
     messages = state["messages"]
+    if not any(message["role"] == "user" for message in messages):  # An edit has taken it out.
+        messages = [{"role": "user", "content": state["prompt"]}]
     turn.window = wire.window_after(messages)
     if ctx.attempt > 1 and ctx.node == MODEL:
         turn.window = provider._window_of_attempt(ctx, ctx.attempt, turn.window)
@@ -193,7 +205,3 @@ def _plain(ctx: Any) -> Mapping[str, Any]:
     """The state as it is stored. Decoding a key that grows, at every step, would be quadratic."""
     values: Mapping[str, Any] = ctx._visit.frame.state.values
     return values
-
-
-def _has_ended(ctx: Any) -> bool:
-    return bool(ctx._ended)

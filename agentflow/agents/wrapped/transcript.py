@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from pydantic_ai import CallToolsNode, ModelRequestNode, ModelRetry, RunContext
+from pydantic_ai import CallDeferred, CallToolsNode, ModelRequestNode, ModelRetry, RunContext
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
 from pydantic_ai.messages import (
     ModelMessage,
@@ -47,6 +47,8 @@ class Transcript(AbstractCapability[Any]):
 
     async def before_node_run(self, ctx: RunContext[Any], *, node: Any) -> Any:
         if isinstance(node, CallToolsNode):
+            if self._reply is None and ctx.tool_manager:
+                deciding.warn_of_idle_gates(self._turn, ctx.tool_manager.tools or {})
             self._note_reply(node.model_response)
         elif isinstance(node, ModelRequestNode) and self._reply:
             self.note_request(node.request)
@@ -65,12 +67,17 @@ class Transcript(AbstractCapability[Any]):
         self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: Any, args: Any, handler: Any
     ) -> Any:
         self._attempted.add(call.tool_call_id)
-        result = await handler(args)
+        try:
+            result = await handler(args)
+        except CallDeferred:
+            if not ctx.tool_call_approved:
+                raise
+            result = await deciding.wait(self._turn, call)  # pydantic-ai asks its handlers only once about a call.
         returned = result if isinstance(result, ToolReturn) else ToolReturn(result)
         if self._reply and any(call.tool_call_id == made.tool_call_id for made in self._reply.tool_calls):
             part = ToolReturnPart(call.tool_name, returned.return_value, call.tool_call_id)
             self._turn.messages.append(result_of(deciding.call_of(call), "ok", _text(part)))
-        decision = self._turn.approved.pop(call.tool_call_id, None)
+        decision = self._turn.approved.pop((call.tool_name, call.tool_call_id), None)
         if remarks := decision and deciding.remarks(decision):
             more = [returned.content] if isinstance(returned.content, str) else returned.content or []
             return replace(returned, content=[*more, remarks] if more else remarks)

@@ -47,8 +47,8 @@ class Turn:
     routine: Routine
     messages: list[Message] = field(default_factory=list)
     """Those that follow the prompt."""
-    approved: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """The decisions on this reply's calls, by id."""
+    approved: dict[tuple[str, str], dict[str, Any]] = field(default_factory=dict)
+    """The decisions on this reply's calls, by name and id."""
     models: dict[str, Model] = field(default_factory=dict)
     window: Window = field(default_factory=Window)
     last_request: ModelRequestParams | None = None

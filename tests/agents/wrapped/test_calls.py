@@ -2,20 +2,21 @@
 
 import asyncio
 import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 from asgiref.sync import sync_to_async
 from django.db import IntegrityError, connection, transaction
 from pydantic_ai import Agent, BinaryContent, FunctionToolset, ModelRetry, RunContext, ToolReturn
-from pydantic_ai.capabilities import Hooks, ModelFallback, ProcessHistory
+from pydantic_ai.capabilities import Hooks, ModelFallback, ProcessHistory, UseThreadExecutor
 from pydantic_ai.exceptions import ModelHTTPError
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.toolsets import AbstractToolset
 
-from agentflow import AgentflowError, Interrupt, Retry, runs
+from agentflow import AgentflowError, Interrupt, Retry, event_loop, runs
 from agentflow.agents import Durability, context
 from agentflow.agents.wrapped import shelf as shelves
-from agentflow.agents.wrapped.steps import shelf
 from agentflow.testing import drain
 from tests.agents.scripts import Script, call
 from tests.agents.wrapped.helpers import answer, book, booked, invoke, pay, results, steps, wrap
@@ -52,24 +53,20 @@ def test_the_coroutine_is_kept_between_steps_and_replayed_after_it_is_lost(monke
 
 
 def test_a_coroutine_that_nobody_comes_back_for_is_closed(monkeypatch):
-    class Server(FunctionToolset):
-        is_open = False
+    seen = []
 
+    class Server(FunctionToolset):
         async def __aenter__(self):
-            self.is_open = True
+            seen.append("opened")
 
         async def __aexit__(self, *_):
-            self.is_open = False
+            seen.append("closed")
 
-    shelf._reset()
-    monkeypatch.setattr(shelves, "SECONDS_KEPT", 0.3)
-    agent = Agent(Script(call("pay", amount=1), "Paid."), toolsets=[server := Server([pay])])
-    monkeypatch.setattr(shelf, "_trim", lambda: None)
+    monkeypatch.setattr("agentflow.agents.wrapped.steps.shelf", shelves.Shelf())
+    monkeypatch.setattr(shelves, "SECONDS_KEPT", 0.2)
+    agent = Agent(Script(call("pay", amount=1), "Paid."), toolsets=[Server([pay])])
     run = runs.invoke(wrap(agent), {"prompt": "Go."}, pause_before=["tool"])
-    assert server.is_open
-    monkeypatch.delattr(shelf, "_trim")
-    shelf._trim()
-    wait_until(lambda: not server.is_open)
+    wait_until(lambda: seen == ["opened", "closed"])
     assert answer(runs.advance(runs.resume(run))) == "Paid."
 
 
@@ -95,7 +92,8 @@ def async_tool(fault):
 def test_a_tool_that_raises_rolls_back(kind):
     run = invoke(Script([call("write"), call("pay", amount=1)], "Sorry."), kind(ModelRetry("No.")), pay)
     assert (answer(run), booked(), results(run)) == ("Sorry.", [1], [("pay", "ok"), ("write", "failed")])
-    run = invoke(Script(call("write")), kind(ValueError("No.")))
+    with ThreadPoolExecutor(1) as own:
+        run = invoke(Script(call("write")), kind(ValueError("No.")), capabilities=[UseThreadExecutor(own)])
     assert (run.status, run.error, booked()) == ("failed", "ValueError: No.", [1])
 
 
@@ -141,6 +139,19 @@ def test_only_tools_run_in_a_transaction():
 
     answer(invoke(Script(call("look"), "Done."), look, capabilities=[ProcessHistory(process)]))
     assert seen == {"history": False, "tool": True}
+
+
+def test_an_async_tool_leaves_later_async_steps_on_their_own_loop():
+    async def which_loop():
+        return asyncio.get_running_loop()
+
+    async def write() -> str:
+        await sync_to_async(book)(5)
+        return "Done."
+
+    before = event_loop.run(which_loop)
+    answer(invoke(Script(call("write"), "Done."), write))
+    assert event_loop.run(which_loop) is before
 
 
 def test_a_failed_tool_is_retried_under_its_key():
@@ -293,6 +304,8 @@ def test_a_tool_that_hangs_is_timed_out_and_cancelled():
         finally:
             cancelled.append(time.monotonic())
 
-    run = invoke(Script(call("hang")), hang, graph={"timeout": 3})
+    graph = wrap(Agent(Script(call("hang")), tools=[hang]))
+    graph._plan.nodes["tool"] = replace(graph._plan.nodes["tool"], timeout=0.4)
+    run = runs.invoke(graph, {"prompt": "Go."})
     assert (run.status, run.node, run.error[:11], booked()) == ("failed", "tool", "StepTimeout", [])
     wait_until(lambda: cancelled)

@@ -15,6 +15,7 @@ from agentflow.testing import drain
 from tests.agents.scripts import Script, call
 from tests.agents.wrapped.helpers import answer, book, booked, invoke, pay, results, wrap
 from tests.bank.models import Ledger
+from tests.inbox.reading import read, typed
 from tests.support.factories import StaffFactory
 
 pytestmark = pytest.mark.django_db
@@ -121,6 +122,31 @@ def test_a_deferred_call_waits_for_its_message():
     run = runs.advance(run)
     assert (answer(run), model.heard(), booked()) == ("Done.", [{"rows": 3}, "Paris"], [1])
     assert results(run) == [("export", "ok"), ("locate", "ok")]
+
+
+def test_an_approved_call_may_then_be_deferred():
+    def export() -> str:
+        raise CallDeferred
+
+    model = Script(made := call("export"), "Done.")
+    run = decide(invoke(model, Tool(export, requires_approval=True)))
+    runs.send("clerk", run.thread, "export", "Exported.", match=made.tool_call_id)
+    assert (answer(runs.advance(run)), model.heard()) == ("Done.", ["Exported."])
+
+
+def test_a_gate_on_a_tool_that_the_run_lacks_is_warned_of(caplog):
+    toolsets = [lambda ctx: FunctionToolset([pay])]
+    answer(invoke(Script("Hello."), toolsets=toolsets, graph={"approval": {"pya": REVIEW}}))
+    assert "approval names 'pya', which is not among the tools of this run. Did you mean 'pay'?" in caplog.text
+
+
+def test_a_manager_changes_the_call_in_the_inbox(client):
+    run = invoke(Script(call("pay", amount=20), "Paid."), GATED, graph={"approval": REVIEW})
+    client.force_login(StaffFactory(groups=["managers"]))
+    page = read(client, url := f"/agentflow/inbox/{run.pending.get().pk}/")
+    assert ("Pay $20?" in page.text(), "refund" in page.text(), "mark" in page.text()) == (True, True, False)
+    client.post(url, typed(page, {"amount": "15"}, decision="approve"))
+    assert (answer(runs.advance(run)), booked()) == ("Paid.", [15])
 
 
 def test_no_edit_can_stand_in_for_an_approval():
