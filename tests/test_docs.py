@@ -12,7 +12,7 @@ from tests.support.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # These need a scripted model or a web server, so they are run beside the tests of their subject.
-RUN_ELSEWHERE = {"agents.md", "skills.md", "orm-questions.md", "http.md"}
+RUN_ELSEWHERE = {"agents.md", "pydantic-ai.md", "skills.md", "orm-questions.md", "http.md"}
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 

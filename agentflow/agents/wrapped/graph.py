@@ -82,7 +82,7 @@ def _keys(name: str, state: Any) -> dict[str, Any]:
         raise InvalidGraph(
             f"Agent {name!r}: its state cannot be resolved: {error}. Import it at module level."
         ) from None
-    for key in keys.keys() & {*_OWN_KEYS, "answer", "_outcome"}:
+    for key in keys.keys() & {*_OWN_KEYS, "answer", "_outcome", "_call", "_answer"}:
         raise InvalidGraph(f"Agent {name!r}: {key!r} is one of the agent's own keys. Leave it out of state.")
     return keys
 
@@ -102,12 +102,12 @@ class WrappedAgent(Graph):
         self._add_step(MODEL, atomic=False, retry=retry, limits=limits, cost=lambda _next: _next.get("reserve", 0))
         self._add_step(TOOL)
         self._add_step(OUTSIDE, atomic=False)
-        self.add(APPROVAL, waits.approvals(spec, tools), **waits.PASSED)
-        self.add(DEFERRED, waits.deferrals([*tools, *spec.reviews]), **waits.PASSED)
+        subgraphs = {APPROVAL: waits.approvals(spec, tools), DEFERRED: waits.deferrals([*tools, *spec.reviews])}
+        for node, (subgraph, options) in subgraphs.items():
+            self.add(node, subgraph, **options)
+            self.edge(node, TOOL)
         self.edge(START, "prompt")
         self.route("prompt", _heading, [MODEL, OUTSIDE])
-        self.edge(APPROVAL, TOOL)
-        self.edge(DEFERRED, TOOL)
 
     def _check_gates(self, tools: Mapping[str, survey.Known], *, may_have_others: bool) -> None:
         """A misspelt name would leave the tool that was meant ungated."""

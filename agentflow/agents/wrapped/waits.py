@@ -15,46 +15,97 @@ from agentflow.agents.wrapped.deciding import plain
 from agentflow.agents.wrapped.sealed import Record, Sealed
 from agentflow.agents.wrapped.survey import Known
 from agentflow.agents.wrapped.turn import Spec
-from agentflow.graph.codec import RESERVED, Key
+from agentflow.graph.codec import RESERVED, Codec, Key
 from agentflow.graph.review import keys_read
 from agentflow.graph.validation import name_faults
 
-PASSED = {"takes": {"_next": "_next"}, "gives": {"_reply": "_reply"}}
+Subgraph = tuple[Graph, dict[str, Any]]
+"""With its node's options."""
+
 OTHER = "other tool"
 """The node for any tool whose name is not known beforehand. No tool's name has a space."""
 ALL = "arguments"
 """The key that holds all the arguments of a tool whose parameters are not known beforehand."""
 
 
-class _Waiting(TypedDict, total=False):
-    _next: Record
-    _reply: Record
-    result: Any
-
-
-def approvals(spec: Spec, tools: Mapping[str, Known]) -> Graph:
-    graph = Graph("approval", _Waiting)
-    names = _usable([*(name for name, tool in tools.items() if not tool.is_external), *spec.reviews])
-    for name in [*names, OTHER]:
-        tool = tools.get(name, Known())
-        review = spec.reviews.get(name) or spec.review
-        is_strict = name in spec.reviews or tool.asks
-        inner, takes = _approval(name, review, tool.types, is_strict=is_strict)
-        graph.add(name, inner, takes=takes, gives=PASSED["gives"])
-        graph.edge(name, END)
-    graph.route(START, _by_tool(names), [*names, OTHER])
-    return graph
-
-
-def deferrals(tools: Iterable[str]) -> Graph:
-    graph, names = Graph("deferred", _Waiting), _usable(tools)
+def deferrals(tools: Iterable[str]) -> Subgraph:
+    graph, names = Graph("deferred", _state(result=Any)), _usable(tools)
     for name in [*names, OTHER]:
         graph.add(name, Wait("result", match=lambda _next: _next["call"]["id"]))
         graph.edge(name, "the result")
     graph.add("the result", lambda _next, result=None: _reply(_next, result=result))
     graph.route(START, _by_tool(names), [*names, OTHER])
     graph.edge("the result", END)
-    return graph
+    return graph, _passing()
+
+
+def approvals(spec: Spec, tools: Mapping[str, Known]) -> Subgraph:
+    stored = Codec(_state(**spec.keys)).stored
+    shared = {name: kind for name, kind in spec.keys.items() if name in stored}
+    graph = Graph("approval", _state(**shared))
+    names = _usable([*(name for name, tool in tools.items() if not tool.is_external), *spec.reviews])
+    for name in [*names, OTHER]:
+        tool = tools.get(name, Known())
+        is_meant = name in spec.reviews or tool.asks
+        inner, options = _approval(name, spec.reviews.get(name) or spec.review, tool.types, shared, is_meant=is_meant)
+        graph.add(name, inner, **options)
+        graph.edge(name, "the decision")
+    graph.route(START, _by_tool(names), [*names, OTHER])
+    # The dependencies decide what a call acts on, and it runs only after its gate's visit has ended. A review that is
+    # never asked still guards the keys that it reads, so no edit or fork can change them under the approval.
+    graph.add("the decision", Review("Decided", when=lambda state: False))
+    graph.edge("the decision", END)
+    return graph, _passing(*shared)
+
+
+def _approval(
+    name: str, review: Review | None, known: dict[str, Any] | None, shared: Mapping[str, Any], *, is_meant: bool
+) -> Subgraph:
+    """One tool's review, whose state is the tool's parameters and the agent's own keys.
+
+    A review that is meant for other tools may name keys that this one lacks. Those stay unset.
+    """
+    if review and (review.routes or review.into):
+        raise InvalidGraph(f"Tool {name!r}: its review cannot have routes or into, since the answer goes to the model.")
+    own = {ALL: dict[str, Any]} if known is None else known
+    shared = {key: kind for key, kind in shared.items() if key not in own}
+    is_open = review is not None and (known is None or not is_meant)
+    named = keys_read(review) - {*RESERVED, *own, *shared, "_call"} if review and is_open else set()
+    parameters = {**dict.fromkeys(sorted(named), Any), **(known or {})}
+
+    def approved(state: Mapping[str, Any]) -> dict[str, Any]:
+        asked, answer = state["_next"]["arguments"], state.get("_answer")
+        arguments = dict(state[ALL] if known is None else asked)
+        for key in parameters.keys() & state.keys():
+            if (value := plain(state[key])) != asked.get(key, ...):
+                arguments[key] = value
+        changed = {key: value for key, value in arguments.items() if value != asked.get(key, ...)}
+        return _reply(state["_next"], arguments=arguments, changed=changed, comment=answer.comment if answer else "")
+
+    def rejected(_next: Mapping[str, Any], _answer: Answer | None = None) -> dict[str, Any]:
+        return _reply(_next, username=_answer and _answer.username, comment=_answer.comment if _answer else "")
+
+    review = review or Review(lambda _call: f"Run {_call['name']}?", edit=list(own))
+    shown = [key for key in own if key not in review.edit and key not in review.show]
+    review = replace(review, show=[*review.show, *shown], routes={"reject": "the rejection"}, into="_answer")
+    graph = Graph(name, _state(**{**shared, **own, **parameters}, _call=Call, _answer=Answer))
+    graph.add(name, approved, approval=review)
+    graph.add("the rejection", rejected)
+    graph.edge(START, name, END)
+    graph.edge("the rejection", END)
+    takes = {key: _argument(Key(key, kind)) for key, kind in parameters.items()}
+    if known is None:
+        takes[ALL] = lambda _next: _next["arguments"]
+    return graph, _passing(*shared, _call=lambda _next: _next["call"], **takes)
+
+
+def _state(**keys: Any) -> Any:
+    return TypedDict("Waiting", {**keys, "_next": Record, "_reply": Record}, total=False)  # type: ignore[operator]
+
+
+def _passing(*shared: str, **takes: Any) -> dict[str, Any]:
+    same = {name: name for name in shared}
+    return {"takes": {**same, "_next": "_next", **takes}, "gives": {**same, "_reply": "_reply"}}
 
 
 def _usable(names: Iterable[str]) -> list[str]:
@@ -67,48 +118,6 @@ def _by_tool(names: list[str]) -> Callable[..., str]:
 
 def _reply(place: Mapping[str, Any], **value: Any) -> dict[str, Any]:
     return {"_reply": Sealed(mark=place["mark"], value=value)}
-
-
-def _approval(
-    name: str, review: Review | None, known: dict[str, Any] | None, *, is_strict: bool
-) -> tuple[Graph, dict[str, Any]]:
-    """One tool's review, whose state is the tool's parameters, and what it takes.
-
-    A review that is meant for other tools may name keys that this one lacks. Those stay unset.
-    """
-    if review and (review.routes or review.into):
-        raise InvalidGraph(f"Tool {name!r}: its review cannot have routes or into, since the answer goes to the model.")
-    named = sorted(keys_read(review) - {*RESERVED, ALL}) if review and (known is None or not is_strict) else []
-    types = {**dict.fromkeys(named, Any), **({ALL: dict[str, Any]} if known is None else known)}
-    if review and not is_strict and known is not None and ALL in keys_read(review):
-        types.setdefault(ALL, Any)
-    own = [ALL] if known is None else list(known)
-    review = review or Review(lambda _call: f"Run {_call['name']}?", edit=own)
-    shown = [key for key in own if key not in review.edit and key not in review.show]
-    review = replace(review, show=[*review.show, *shown], routes={"reject": "the rejection"}, into="_answer")
-
-    def approved(state: Mapping[str, Any], _next: Mapping[str, Any], _answer: Answer | None = None) -> dict[str, Any]:
-        asked = _next["arguments"]
-        arguments = dict(state[ALL]) if known is None else dict(asked)
-        for key in types.keys() & state.keys() - ({ALL} if known is None else set()):
-            if (value := plain(state[key])) != asked.get(key, ...) or known is not None:
-                arguments[key] = value
-        changed = {key: value for key, value in arguments.items() if value != asked.get(key, ...)}
-        return _reply(_next, arguments=arguments, changed=changed, comment=_answer.comment if _answer else "")
-
-    def rejected(_next: Mapping[str, Any], _answer: Answer | None = None) -> dict[str, Any]:
-        return _reply(_next, username=_answer and _answer.username, comment=_answer.comment if _answer else "")
-
-    keys = {"_next": Record, "_reply": Record, "_call": Call, "_answer": Answer}
-    graph = Graph(name, TypedDict("Approval", {**types, **keys}, total=False))  # type: ignore[operator]
-    graph.add(name, lambda state: approved(state, state["_next"], state.get("_answer")), approval=review)
-    graph.add("the rejection", rejected)
-    graph.edge(START, name, END)
-    graph.edge("the rejection", END)
-    takes = {key: _argument(Key(key, kind)) for key, kind in types.items()}
-    if known is None:
-        takes[ALL] = lambda _next: _next["arguments"]
-    return graph, {**takes, "_next": "_next", "_call": lambda _next: _next["call"]}
 
 
 def _argument(key: Key) -> Callable[..., Any]:

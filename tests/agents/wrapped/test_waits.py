@@ -1,6 +1,7 @@
 """Approvals and deferred calls, also across a deploy."""
 
 from decimal import Decimal
+from typing import TypedDict
 from uuid import uuid4
 
 import pytest
@@ -10,7 +11,7 @@ from pydantic_ai.capabilities import HandleDeferredToolCalls, Hooks
 from pydantic_ai.tools import ToolDefinition
 from pydantic_ai.toolsets import ExternalToolset
 
-from agentflow import InvalidAnswer, InvalidState, Review, reviews, runs
+from agentflow import Conflict, InvalidAnswer, InvalidState, Review, reviews, runs
 from agentflow.testing import drain
 from tests.agents.scripts import Script, call
 from tests.agents.wrapped.helpers import answer, book, booked, invoke, pay, results, wrap
@@ -150,7 +151,7 @@ def test_a_manager_changes_the_call_in_the_inbox(client):
 
 
 def test_no_edit_can_stand_in_for_an_approval():
-    run = invoke(Script(call("pay", amount=20), "Paid."), GATED)
+    run = invoke(Script(call("pay", amount=20)), GATED)
     asked = run.history()[-1]
     forged = {"mark": run.state["_next"]["mark"], "value": {"arguments": {}, "changed": {}, "comment": ""}}
     for changes in [{"_reply": forged}, {"_journal": [{"key": "x"}]}, {"_next": {"node": "tool"}}]:
@@ -158,6 +159,25 @@ def test_no_edit_can_stand_in_for_an_approval():
             runs.fork(asked, changes)
     fork = runs.advance(runs.fork(asked))
     assert (fork.pending.get().title, booked()) == ("Run pay?", [])
+
+
+class Case(TypedDict):
+    customer: str
+
+
+@pytest.mark.parametrize("title", ["Close it?", "Close {customer}'s account?"])
+def test_a_review_may_name_the_agents_state_which_cannot_change_under_its_approval(title):
+    def close(ctx: RunContext) -> str:
+        return f"Closed for {ctx.deps}."
+
+    agent = Agent(model := Script(call("close"), "Closed."), tools=[close])
+    graph = wrap(agent, state=Case, deps=lambda customer: customer, approval={"close": Review(title)})
+    run = runs.invoke(graph, {"prompt": "Close.", "customer": "Ada"})
+    assert run.pending.get().title == title.format(customer="Ada")
+    run = decide(run)
+    assert model.heard() == ["Closed for Ada."]
+    with pytest.raises(Conflict, match="'customer' cannot change here"):
+        runs.fork(next(one for one in run.history() if one.node == "approval"), {"customer": "Eve"})
 
 
 def another_default(amount: Decimal, note: str = "bonus") -> str:
