@@ -24,7 +24,7 @@ from agentflow.agents.wrapped.durability import Durability
 from agentflow.agents.wrapped.sealed import Record, Sealed
 from agentflow.agents.wrapped.turn import APPROVAL, DEFERRED, MODEL, OUTSIDE, TOOL, Spec
 from agentflow.errors import _suggest
-from agentflow.graph.codec import RESERVED
+from agentflow.graph.codec import RESERVED, Key
 from agentflow.graph.functions import is_async, required
 from agentflow.graph.outside_errors import may_have_acted
 
@@ -58,8 +58,17 @@ def read_spec(
     reviews, review = (dict(approval), None) if isinstance(approval, Mapping) else ({}, approval)
     if not all(isinstance(one, Review) for one in [*reviews.values(), *([] if review is None else [review])]):
         raise InvalidGraph(f"Agent {name!r}: approval takes a Review, or a dict of them by the tool's name.")
-    llm = Llm(price=read_price(price)).also_under(limits)
-    return Spec(agent=agent, name=name, keys=keys, deps=deps, reviews=reviews, review=review, llm=llm, options=options)
+    return Spec(
+        agent=agent,
+        name=name,
+        keys=keys,
+        answer=Key("answer", survey.answer_type(agent.output_type)),
+        deps=deps,
+        reviews=reviews,
+        review=review,
+        llm=Llm(price=read_price(price)).also_under(limits),
+        options=options,
+    )
 
 
 def _keys(name: str, state: Any) -> dict[str, Any]:
@@ -73,7 +82,7 @@ def _keys(name: str, state: Any) -> dict[str, Any]:
         raise InvalidGraph(
             f"Agent {name!r}: its state cannot be resolved: {error}. Import it at module level."
         ) from None
-    for key in keys.keys() & {*_OWN_KEYS, "answer", "_outcome"}:
+    for key in keys.keys() & {*_OWN_KEYS, "answer", "_outcome", "_call", "_answer"}:
         raise InvalidGraph(f"Agent {name!r}: {key!r} is one of the agent's own keys. Leave it out of state.")
     return keys
 
@@ -81,7 +90,7 @@ def _keys(name: str, state: Any) -> dict[str, Any]:
 class WrappedAgent(Graph):
     def __init__(self, spec: Spec, *, is_tool: bool = False) -> None:
         self._spec, self._is_tool = spec, is_tool
-        keys = {**_OWN_KEYS, "answer": survey.answer_type(spec.agent.output_type), **spec.keys}
+        keys = {**_OWN_KEYS, "answer": spec.answer.annotation, **spec.keys}
         state = TypedDict("AgentState", keys | ({"_outcome": Outcome} if is_tool else {}), total=False)  # type: ignore[misc]
         super().__init__(spec.name, state, **{"inputs": ["prompt", *spec.keys], **spec.options})
         self._plan.required_inputs = ("prompt",)
@@ -93,12 +102,12 @@ class WrappedAgent(Graph):
         self._add_step(MODEL, atomic=False, retry=retry, limits=limits, cost=lambda _next: _next.get("reserve", 0))
         self._add_step(TOOL)
         self._add_step(OUTSIDE, atomic=False)
-        self.add(APPROVAL, waits.approvals(spec, tools), **waits.PASSED)
-        self.add(DEFERRED, waits.deferrals([*tools, *spec.reviews]), **waits.PASSED)
+        subgraphs = {APPROVAL: waits.approvals(spec, tools), DEFERRED: waits.deferrals([*tools, *spec.reviews])}
+        for node, (subgraph, options) in subgraphs.items():
+            self.add(node, subgraph, **options)
+            self.edge(node, TOOL)
         self.edge(START, "prompt")
         self.route("prompt", _heading, [MODEL, OUTSIDE])
-        self.edge(APPROVAL, TOOL)
-        self.edge(DEFERRED, TOOL)
 
     def _check_gates(self, tools: Mapping[str, survey.Known], *, may_have_others: bool) -> None:
         """A misspelt name would leave the tool that was meant ungated."""

@@ -1,6 +1,7 @@
 """Approvals and deferred calls, also across a deploy."""
 
 from decimal import Decimal
+from typing import TypedDict
 from uuid import uuid4
 
 import pytest
@@ -10,11 +11,12 @@ from pydantic_ai.capabilities import HandleDeferredToolCalls, Hooks
 from pydantic_ai.tools import ToolDefinition
 from pydantic_ai.toolsets import ExternalToolset
 
-from agentflow import InvalidAnswer, InvalidState, Review, reviews, runs
+from agentflow import Conflict, InvalidAnswer, InvalidState, Review, reviews, runs
 from agentflow.testing import drain
 from tests.agents.scripts import Script, call
 from tests.agents.wrapped.helpers import answer, book, booked, invoke, pay, results, wrap
 from tests.bank.models import Ledger
+from tests.inbox.reading import read, typed
 from tests.support.factories import StaffFactory
 
 pytestmark = pytest.mark.django_db
@@ -123,8 +125,33 @@ def test_a_deferred_call_waits_for_its_message():
     assert results(run) == [("export", "ok"), ("locate", "ok")]
 
 
+def test_an_approved_call_may_then_be_deferred():
+    def export() -> str:
+        raise CallDeferred
+
+    model = Script(made := call("export"), "Done.")
+    run = decide(invoke(model, Tool(export, requires_approval=True)))
+    runs.send("clerk", run.thread, "export", "Exported.", match=made.tool_call_id)
+    assert (answer(runs.advance(run)), model.heard()) == ("Done.", ["Exported."])
+
+
+def test_a_gate_on_a_tool_that_the_run_lacks_is_warned_of(caplog):
+    toolsets = [lambda ctx: FunctionToolset([pay])]
+    answer(invoke(Script("Hello."), toolsets=toolsets, graph={"approval": {"pya": REVIEW}}))
+    assert "approval names 'pya', which is not among the tools of this run. Did you mean 'pay'?" in caplog.text
+
+
+def test_a_manager_changes_the_call_in_the_inbox(client):
+    run = invoke(Script(call("pay", amount=20), "Paid."), GATED, graph={"approval": REVIEW})
+    client.force_login(StaffFactory(groups=["managers"]))
+    page = read(client, url := f"/agentflow/inbox/{run.pending.get().pk}/")
+    assert ("Pay $20?" in page.text(), "refund" in page.text(), "mark" in page.text()) == (True, True, False)
+    client.post(url, typed(page, {"amount": "15"}, decision="approve"))
+    assert (answer(runs.advance(run)), booked()) == ("Paid.", [15])
+
+
 def test_no_edit_can_stand_in_for_an_approval():
-    run = invoke(Script(call("pay", amount=20), "Paid."), GATED)
+    run = invoke(Script(call("pay", amount=20)), GATED)
     asked = run.history()[-1]
     forged = {"mark": run.state["_next"]["mark"], "value": {"arguments": {}, "changed": {}, "comment": ""}}
     for changes in [{"_reply": forged}, {"_journal": [{"key": "x"}]}, {"_next": {"node": "tool"}}]:
@@ -132,6 +159,25 @@ def test_no_edit_can_stand_in_for_an_approval():
             runs.fork(asked, changes)
     fork = runs.advance(runs.fork(asked))
     assert (fork.pending.get().title, booked()) == ("Run pay?", [])
+
+
+class Case(TypedDict):
+    customer: str
+
+
+@pytest.mark.parametrize("title", ["Close it?", "Close {customer}'s account?"])
+def test_a_review_may_name_the_agents_state_which_cannot_change_under_its_approval(title):
+    def close(ctx: RunContext) -> str:
+        return f"Closed for {ctx.deps}."
+
+    agent = Agent(model := Script(call("close"), "Closed."), tools=[close])
+    graph = wrap(agent, state=Case, deps=lambda customer: customer, approval={"close": Review(title)})
+    run = runs.invoke(graph, {"prompt": "Close.", "customer": "Ada"})
+    assert run.pending.get().title == title.format(customer="Ada")
+    run = decide(run)
+    assert model.heard() == ["Closed for Ada."]
+    with pytest.raises(Conflict, match="'customer' cannot change here"):
+        runs.fork(next(one for one in run.history() if one.node == "approval"), {"customer": "Eve"})
 
 
 def another_default(amount: Decimal, note: str = "bonus") -> str:

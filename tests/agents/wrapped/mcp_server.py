@@ -1,0 +1,19 @@
+"""An MCP server over stdio. It notes each shipment in the file that it is given."""
+
+import sys
+
+from mcp.server.mcpserver import MCPServer
+
+server = MCPServer("warehouse", instructions="Parcels leave at noon.")
+
+
+@server.tool()
+def ship(parcel: int) -> str:
+    """Ships a parcel."""
+    with open(sys.argv[1], "a") as log:
+        print("shipped", parcel, file=log)
+    return f"Parcel {parcel} is on its way."
+
+
+if __name__ == "__main__":
+    server.run()
