@@ -3,6 +3,7 @@
 import json
 from typing import TypedDict
 
+import pydantic_ai
 import pytest
 from django.core.exceptions import ImproperlyConfigured
 from django.test import Client
@@ -10,7 +11,7 @@ from django.urls import clear_url_caches, path
 from pydantic_ai.messages import ToolCallPart
 
 from agentflow import Context, Graph, Review, register, reviews, runs
-from agentflow.agents import Agent, ChatView, Tool
+from agentflow.agents import Agent, ChatView, Tool, context, from_pydantic
 from agentflow.agents.chat.transcript import Restart, Step, Transcript, Words
 from agentflow.models import Run
 from agentflow.models.event import Event
@@ -47,8 +48,8 @@ def own(request):
 
 @pytest.fixture
 def serve(monkeypatch):
-    def serve(*replies, **options):
-        agent = register(Agent("served", Script(*replies), release=False, **options))
+    def serve(*replies, agent=None, **options):
+        agent = register(agent or Agent("served", Script(*replies), release=False, **options))
         monkeypatch.setattr(urls, "urlpatterns", [path("served/vercel", ChatView.as_view(graph=agent))])
         clear_url_caches()
         return Chat(UserFactory(username="ada"), "served", "vercel")
@@ -227,6 +228,17 @@ def test_a_fork_shows_as_a_further_turn(chat):
     runs.fork(Run.objects.get().history()[0], {"prompt": "Bye"})
     drain()
     assert chat.lines() == ["Hi", "You said: Hi", "Bye", "You said: Bye"]
+
+
+def test_a_wrapped_agents_tool_asks_the_chatting_user(serve):
+    def close() -> str:
+        context().ask("sure", Review("Are you sure?", assign=context().user))
+        return "Closed."
+
+    theirs = pydantic_ai.Agent(Script(call("close"), "Done."), name="served", tools=[close])
+    chat = serve(agent=from_pydantic(theirs, release=False))
+    rest = Heard(chat.answer(chat.say("Close my account").ticket, True)).finish()
+    assert (rest.results, rest.text) == (["Closed."], "Done.")
 
 
 def test_a_sub_agents_question_is_put_on_the_call_that_led_to_it(serve):
