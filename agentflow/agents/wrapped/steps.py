@@ -82,6 +82,7 @@ def _charging(turn: Turn, ctx: Any, reserved: Decimal | int) -> Iterator[None]:
     finally:
         spent, turn.unspent = turn.unspent, Decimal(0)
         if (spent or reserved) and not ctx._ended:
+            ctx._journal.hold()  # The step is over, so this can go with its checkpoint or its failure.
             ctx.spend(spent)
 
 
@@ -116,7 +117,12 @@ class _Visit:
     def _serves(self, request: Request) -> bool:
         if request.kind == PREPARING:
             return not self.has_called and self.node != TOOL
-        return request.kind == LOOKUP or (request.kind == self.node and not self.has_called)
+        if request.kind != self.node:
+            return request.kind == LOOKUP
+        # After a deploy it may be another call, which must not take over the idempotency key of one that was attempted.
+        place = self.state["_next"]
+        is_another = self.node != MODEL and place["node"] == self.node and place.get("key", request.key) != request.key
+        return not self.has_called and not is_another
 
     def _perform(self, request: Request) -> None:
         routine, savepoint = self.turn.routine, Savepoint() if self.node == TOOL else None

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -136,7 +136,7 @@ def stored_history(patches: Sequence[Patch], earlier: Sequence[Message]) -> tupl
         return [], 0
     history: list[Any] = []
     for patch in patches:
-        history[patch["kept"] :] = patch["added"]
+        history[patch["kept"] :] = _unpacked(patch["added"])
     return history, patches[-1]["covers"]
 
 
@@ -149,7 +149,24 @@ def patch(stored: list[Any], final: list[ModelMessage], messages: Sequence[Messa
     new = ModelMessagesTypeAdapter.dump_python(final, mode="json")
     kept = next((at for at, (old, now) in enumerate(zip(stored, new, strict=False)) if old != now), None)
     kept = min(len(stored), len(new)) if kept is None else kept
-    return {"kept": kept, "added": new[kept:], "covers": len(messages), "digest": _digest(messages)}
+    return {"kept": kept, "added": list(_packed(new[kept:])), "covers": len(messages), "digest": _digest(messages)}
+
+
+def _packed(messages: list[Any]) -> Iterator[Any]:
+    """Each request holds all the instructions. `True` stands for the same ones again."""
+    last = None
+    for message in messages:
+        instructions = message.get("instructions")
+        yield {**message, "instructions": True} if instructions and instructions == last else message
+        last = instructions or last
+
+
+def _unpacked(messages: list[Any]) -> Iterator[Any]:
+    last = None
+    for message in messages:
+        message = {**message, "instructions": last} if message.get("instructions") is True else message
+        last = message.get("instructions") or last
+        yield message
 
 
 def _digest(messages: Sequence[Message]) -> str:

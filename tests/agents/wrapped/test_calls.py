@@ -171,6 +171,22 @@ def test_a_failed_tool_is_retried_under_its_key():
         context()
 
 
+def test_after_a_deploy_no_call_takes_the_key_of_another_that_was_attempted():
+    keys = []
+
+    def charge() -> str:
+        keys.append(context().idempotency_key)
+        raise TimeoutError
+
+    def ship() -> str:
+        return keys.append(context().idempotency_key)
+
+    model = Script([call("charge"), call("ship")], "Done.")
+    run = invoke(model, charge, ship)
+    wrap(Agent(model, tools=[ship]))
+    assert (answer(runs.advance(runs.retry(run))), len(set(keys))) == ("Done.", 2)
+
+
 def test_a_tool_that_has_acted_commits_although_the_agent_then_fails():
     hooks, faults = Hooks(), [RuntimeError("The audit log is down.")] * 2
 

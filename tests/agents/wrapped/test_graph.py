@@ -113,6 +113,14 @@ def test_a_thread_keeps_pydantic_ais_own_history_until_its_messages_are_edited()
     assert sent(model) == ["Be brief.", "Again?", "Still.", "And?"]
 
 
+def test_instructions_are_not_stored_again_with_each_request():
+    model = Script(*[call("pay", amount=1) for _ in range(5)], "Paid.", "Yes.")
+    graph = wrap(Agent(model, instructions="Be brief.", tools=[pay]), release=False)
+    assert str(runs.invoke(graph, {"prompt": "Pay."}, thread="ada").state).count("Be brief.") <= 2
+    answer(runs.invoke(graph, {"prompt": "Sure?"}, thread="ada"))
+    assert model.requests[-1][0][2].instructions == model.requests[1][0][2].instructions == "Be brief."
+
+
 def test_a_history_processor_shapes_requests_and_leaves_messages_whole():
     model = Script("One.", "Two.")
     graph = wrap(Agent(model, capabilities=[ProcessHistory(lambda messages: messages[-1:])]), release=False)
