@@ -29,13 +29,11 @@ ALL = "arguments"
 
 
 def deferrals(tools: Iterable[str]) -> Subgraph:
-    graph, names = Graph("deferred", _state(result=Any)), _usable(tools)
-    for name in [*names, OTHER]:
-        graph.add(name, Wait("result", match=lambda _next: _next["call"]["id"]))
-        graph.edge(name, "the result")
-    graph.add("the result", lambda _next, result=None: _reply(_next, result=result))
-    graph.route(START, _by_tool(names), [*names, OTHER])
-    graph.edge("the result", END)
+    """Any tool may defer, so one wait answers to all their names."""
+    graph = Graph("deferred", _state(result=Any))
+    graph.add("tool result", Wait("result", match=lambda _next: _next["call"]["id"]), aliases=_usable(tools))
+    graph.add("the reply", lambda _next, result=None: _reply(_next, result=result))
+    graph.edge(START, "tool result", "the reply", END)
     return graph, _passing()
 
 
@@ -50,7 +48,7 @@ def approvals(spec: Spec, tools: Mapping[str, Known]) -> Subgraph:
         inner, options = _approval(name, spec.reviews.get(name) or spec.review, tool.types, shared, is_meant=is_meant)
         graph.add(name, inner, **options)
         graph.edge(name, "the decision")
-    graph.route(START, _by_tool(names), [*names, OTHER])
+    graph.route(START, lambda _next: name if (name := _next["call"]["name"]) in names else OTHER, [*names, OTHER])
     # The dependencies decide what a call acts on, and it runs only after its gate's visit has ended. A review that is
     # never asked still guards the keys that it reads, so no edit or fork can change them under the approval.
     graph.add("the decision", Review("Decided", when=lambda state: False))
@@ -110,10 +108,6 @@ def _passing(*shared: str, **takes: Any) -> dict[str, Any]:
 
 def _usable(names: Iterable[str]) -> list[str]:
     return [name for name in dict.fromkeys(names) if " " not in name and not any(name_faults(name))]
-
-
-def _by_tool(names: list[str]) -> Callable[..., str]:
-    return lambda _next: _next["call"]["name"] if _next["call"]["name"] in names else OTHER
 
 
 def _reply(place: Mapping[str, Any], **value: Any) -> dict[str, Any]:

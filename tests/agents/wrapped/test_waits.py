@@ -125,6 +125,13 @@ def test_a_deferred_call_waits_for_its_message():
     assert results(run) == [("export", "ok"), ("locate", "ok")]
 
 
+def test_a_tool_that_is_found_only_at_run_time_may_defer_too():
+    toolsets, model = [lambda ctx: ExternalToolset([ToolDefinition(name="locate")])], Script(call("locate"), "Done.")
+    run = invoke(model, toolsets=toolsets)
+    runs.send("clerk", run.thread, "tool result", "Paris", match=run.state["messages"][-1]["tool_calls"][0]["id"])
+    assert (answer(runs.advance(run)), model.heard()) == ("Done.", ["Paris"])
+
+
 def test_an_approved_call_may_then_be_deferred():
     def export() -> str:
         raise CallDeferred
