@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
+from uuid import uuid4
 
 from agentflow.conf import setting
 from agentflow.errors import InvalidGraph, InvalidState, MissingInput, _Misfit, _suggest
@@ -40,9 +41,13 @@ class Plan:
     nodes: dict[str, Node] = field(default_factory=dict)
     exits: dict[str, Exit] = field(default_factory=dict)
     faults: list[str] = field(default_factory=list)
+    required_inputs: tuple[str, ...] = ()
+    """What each start must give, since the value that a thread remembers must not be acted on again."""
     frozen: bool = False
     digest: str = ""
     """Set by `register`: a hash of the structure, the state's types and the limits' terms, subgraphs included."""
+    load_id: str = field(default_factory=lambda: uuid4().hex[:12])
+    """Tells this import of the code from any other, which the digest cannot: it knows nothing of functions."""
 
     @cached_property
     def codec(self) -> Codec:
