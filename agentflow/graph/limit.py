@@ -71,10 +71,11 @@ class Limit:
         if isinstance(key, tuple | list):
             return [self._as_text(part) for part in key]
         kind: Any = type(key)
-        if isinstance(key, set | frozenset) or (kind.__str__, kind.__repr__) == (object.__str__, object.__repr__):
+        has_no_text = (kind.__str__, kind.__repr__) == (object.__str__, object.__repr__)
+        if has_no_text or isinstance(key, set | frozenset) or (isinstance(key, Model) and key.pk is None):
             raise InvalidGraph(
-                f"The key of the limit {self.name!r} returned a {kind.__name__}, whose text differs between workers. "
-                "Return text, a number, a model instance or a tuple of them."
+                f"The key of the limit {self.name!r} returned a {kind.__name__}, which workers cannot tell from another. "
+                "Return text, a number, a saved model instance or a tuple of them."
             )
         return str(key.pk if isinstance(key, Model) else key).strip()
 

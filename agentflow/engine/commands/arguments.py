@@ -8,6 +8,8 @@ from datetime import datetime
 from decimal import Decimal
 from typing import Any
 
+from django.db.models import Model
+
 from agentflow.engine.queue.turns import HIGHEST_PRIORITY
 from agentflow.engine.state import reviews, visits
 from agentflow.engine.state.loading import Frame
@@ -64,6 +66,8 @@ def checked_priority(priority: Any) -> int:
 
 def checked_lane(lane: Any) -> str:
     """Spaces around it are dropped. A number is taken as its text, and a model instance as its primary key's."""
+    if isinstance(lane, list | set | dict) or (isinstance(lane, Model) and lane.pk is None):
+        raise InvalidState("lane must be text, a number or a saved model instance.", "lane")
     text = "" if lane is None else as_text(lane)
     if len(text) > _LONGEST_LANE or (text and not _KEY.fullmatch(text)):
         raise InvalidState(f"lane must be at most {_LONGEST_LANE} characters, with no control characters.", "lane")

@@ -168,7 +168,10 @@ def test_a_key_may_be_a_row():
     assert [runs.invoke(graph, {"account": one}).status for one in (ann, bob, ann)] == [*["completed"] * 2, "queued"]
 
 
-@pytest.mark.parametrize(("key", "error"), [(lambda n: 1 // n, "ZeroDivision"), (lambda n: n or object(), "'keyed'")])
+@pytest.mark.parametrize(
+    ("key", "error"),
+    [(lambda n: 1 // n, "ZeroDivision"), (lambda n: n or object(), "'keyed'"), (lambda n: n or Account(), "'keyed'")],
+)
 def test_a_bad_key_fails_its_own_run_alone(key, error):
     graph, seen = limited(Limit("keyed", concurrency=1, key=key))
     bad, good = runs.start(graph, {"n": 0}), runs.start(graph, {"n": 1})

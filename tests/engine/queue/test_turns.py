@@ -10,9 +10,11 @@ from agentflow.engine.execution.lease import Lease
 from agentflow.engine.queue import claims, turns
 from agentflow.models import Run
 from agentflow.testing import drain
+from tests.bank.models import Account
 from tests.support.kit import after, ask, chain, each, flaky, flow, fresh, node
 
 pytestmark = pytest.mark.django_db
+BAD_LANES = ["x" * 101, "a\x00b", ["a"], Account()]
 
 
 def order(count, at_once=1):
@@ -125,8 +127,8 @@ def test_a_row_of_format_1_has_the_plain_priority_and_lane():
 
 @pytest.mark.parametrize(
     "given",
-    [*({"priority": one} for one in (101, -101, 1.5, "1", True, None)), {"lane": "x" * 101}, {"lane": "a\x00b"}],
-    ids=str,
+    [*({"priority": one} for one in (101, -101, 1.5, "1", True, None)), *({"lane": one} for one in BAD_LANES)],
+    ids=repr,
 )
 def test_a_bad_priority_or_lane_is_refused_by_name(given):
     with pytest.raises(InvalidState, match=f"^{next(iter(given))} must be"):
