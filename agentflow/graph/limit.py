@@ -74,7 +74,7 @@ class Limit:
         has_no_text = (kind.__str__, kind.__repr__) == (object.__str__, object.__repr__)
         if has_no_text or isinstance(key, set | frozenset) or (isinstance(key, Model) and key.pk is None):
             raise InvalidGraph(
-                f"The key of the limit {self.name!r} returned a {kind.__name__}, which workers cannot tell from another. "
+                f"The key of the limit {self.name!r} returned a {kind.__name__}, which has no text of its own. "
                 "Return text, a number, a saved model instance or a tuple of them."
             )
         return str(key.pk if isinstance(key, Model) else key).strip()
