@@ -121,16 +121,13 @@ def activity(story: Story, shower: Shower) -> list[Happening]:
     streams: dict[tuple[Any, ...], Happening] = {}
     for event in events.annotate(opening=Substr("payload", 1, _DELTA_PREFIX))[:_MOST_EVENTS]:
         data = from_json(event.opening, allow_partial="trailing-strings", allow_inf_nan=True)
-        is_reasoning = event.kind == "custom" and isinstance(data, dict) and list(data) == ["reasoning"]
-        if is_reasoning and isinstance(data["reasoning"], str):  # A model emits it piece by piece, as it does text.
-            data = data["reasoning"]
-        attempt = event.run_id, event.node, event.attempt, is_reasoning
-        if event.kind == "custom" and isinstance(data, str) and attempt in streams:
+        attempt = event.run_id, event.node, event.attempt, event.kind
+        if isinstance(data, str) and attempt in streams:
             streams[attempt].pieces.append(data)
         elif len(happenings) < _MOST_ENTRIES:
             happenings.append(happening := Happening(event))
             streams = {key: stream for key, stream in streams.items() if key[0] != event.run_id}
-            if event.kind != "custom":
+            if event.kind not in ("custom", "reasoning"):
                 happening.text = " ".join(_sentences(event, data))
             elif isinstance(data, str):
                 streams[attempt], happening.pieces = happening, [data]

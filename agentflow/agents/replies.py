@@ -14,6 +14,7 @@ from pydantic_ai.messages import (
 
 from agentflow.agents.messages import storable
 from agentflow.graph import outside_errors
+from agentflow.graph.context import Reasoning
 
 _PASSING = (
     exceptions.ModelConnectionError,
@@ -28,7 +29,7 @@ _PASSING = (
 _OVERFLOWS = ("exceed context limit", "exceed_context_size_error")
 
 
-def piece_of(event: ModelResponseStreamEvent) -> str | dict[str, str] | None:
+def piece_of(event: ModelResponseStreamEvent) -> str | None:
     """What a model step emits for a stream's event."""
     match event:
         case PartStartEvent(part=TextPart(content=text)) | PartDeltaEvent(delta=TextPartDelta(content_delta=text)):
@@ -37,11 +38,11 @@ def piece_of(event: ModelResponseStreamEvent) -> str | dict[str, str] | None:
             PartStartEvent(part=ThinkingPart(content=thought))
             | PartDeltaEvent(delta=ThinkingPartDelta(content_delta=thought))
         ):
-            return {"reasoning": storable(thought)} if thought else None
+            return Reasoning(storable(thought)) if thought else None
     return None
 
 
-def pieces_of(response: ModelResponse) -> list[str | dict[str, str]]:
+def pieces_of(response: ModelResponse) -> list[str]:
     """The same, for a reply that was not streamed."""
     events = (PartStartEvent(index=index, part=part) for index, part in enumerate(response.parts))
     return [piece for event in events if (piece := piece_of(event))]

@@ -54,6 +54,10 @@ class Context(Protocol):
         """Records real cost, in place of the estimate. It survives a rollback."""
 
 
+class Reasoning(str):
+    """Emitted as an event of its own kind, so that a reader of a model's `custom` events gets only the reply."""
+
+
 class Pause(BaseException):
     """Stops a step. Creating one marks the attempt, so that catching it changes nothing."""
 

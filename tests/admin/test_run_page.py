@@ -7,6 +7,7 @@ from django.test.utils import CaptureQueriesContext
 
 from agentflow import END, START, Budget, Graph, Retry, register, runs, testing
 from agentflow.admin import controls
+from agentflow.graph.context import Reasoning
 from agentflow.graph.registry import GRAPHS
 from agentflow.models import Run
 from tests.admin.flows import RUNS, looping, mapping, one_step, page_of, routing
@@ -103,7 +104,7 @@ def test_a_run_in_backoff_shows_its_error_attempts_left_next_retry_and_spend(cli
 
 def test_emitted_text_is_joined_and_other_progress_is_laid_out(client, operator):
     def talk(ctx):
-        for piece in ({"reasoning": "Gree"}, {"reasoning": "t them."}, "Hel", "lo th", "ere", {"pages_read": 3}):
+        for piece in (Reasoning("Gree"), Reasoning("t them."), "Hel", "lo th", "ere", {"pages_read": 3}):
             ctx.emit(piece)
 
     text = read(client, page_of(runs.invoke(one_step(talk)))).text("af-activity")

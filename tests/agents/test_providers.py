@@ -74,7 +74,8 @@ def test_a_whole_stream_gives_reasoning_a_call_and_an_answer(provider, say, refu
     provider.will(provider.reply(Thought("Hm."), REFUND), provider.reply("Done", "."))
     run = say()
     assert (run.error, contents(run), refunds, run.spent) == ("", ["Hi", "", "Refunded.", "Done."], [5], 2 * ONE_CALL)
-    assert [data for _, data in emitted(run)] == [{"reasoning": "Hm."}, "Done", "."]
+    assert [data for _, data in emitted(run)] == ["Done", "."]
+    assert [event.data for event in runs.stream(run, follow=False) if event.kind == "reasoning"] == ["Hm."]
     assert "Refunded." in provider.sent[1]
 
 

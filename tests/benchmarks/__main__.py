@@ -56,6 +56,7 @@ scale     On empty tables, and beside 1,000,000 finished and 100,000 waiting run
 map       One whole `runs.invoke` of a map of trivial steps with its join, over 1,000 and, once, over 10,000 items.
           A branch is the larger run's time divided by 10,000, and the step beside it is that of `step`. The larger map
           also runs once on the cluster, from its start until a poll finds it finished.
+agent     See ours_agents.py: a scripted pydantic-ai agent makes 20 and 200 tool calls, wrapped and bare.
 tokens    One whole `runs.invoke` of a step that emits 10,000 tokens as fast as it can, and the transactions that wrote
           anything meanwhile. The bare driver commits one insert for each token.
 idle      The statements that PostgreSQL receives in 5 s from the cluster with nothing to do, by pg_stat_statements.

@@ -21,6 +21,9 @@ SHORT = {
     "tests/admin/test_limits.py": BOTH,
     "tests/admin/test_lists.py": DEALT,
     "tests/agents/": ("sqlite",),
+    "tests/agents/chat/test_stock_clients.py": ("postgres",),
+    "tests/agents/wrapped/test_calls.py": DEALT,
+    "tests/agents/wrapped/test_on_a_cluster.py": ("postgres",),
     "tests/agents/test_retriever_figures.py": DEALT,
     "tests/agents/test_retriever_guards.py": DEALT,
     "tests/api/test_servers.py": ("postgres",),
@@ -44,6 +47,7 @@ SHORT = {
 """Where the short matrix runs a test. Whatever builds SQL of its own, or takes locks, must meet both vendors."""
 
 FULL_ONLY = (
+    "tests/agents/chat/test_stock_clients.py::test_a_conversation_with_calls_approvals_drops_and_reloads[gunicorn",
     "tests/chaos/test_chaos.py::test_the_chaos_command_fails_without_the_fence",
     "tests/release/test_install.py::test_a_refund_is_approved_in_the_inbox_and_paid_by_a_worker[git_url]",
     "tests/test_growth.py::test_each_undo_reads_no_more_in_a_long_run[fresh statistics]",
@@ -54,6 +58,8 @@ SLOW = (
     "tests/release/",
     "tests/chaos/",
     "tests/browser/",
+    "tests/agents/chat/test_stock_clients.py",
+    "tests/agents/wrapped/test_on_a_cluster.py",
     "tests/project/test_demo.py",
     "tests/project/test_troubled_orders.py",
     "tests/engine/test_random_graphs.py",

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from agentflow.agents.messages import Call, Message
 from agentflow.models.event import Event
@@ -80,9 +80,9 @@ class Transcript:
 
     def _read(self, event: Event) -> None:
         data = event.data
-        if event.kind == "custom":
-            if event.path == MODEL and (words := _words(data)):
-                self._emitted(words, event.attempt)
+        if event.kind in ("custom", "reasoning"):
+            if event.path == MODEL and isinstance(data, str) and data:
+                self._emitted(Words("text" if event.kind == "custom" else "reasoning", data), event.attempt)
         elif event.kind in ("retry", "resumed"):
             if self._draft:
                 self._draft.attempt = None  # the next may have the same number
@@ -136,12 +136,6 @@ class Transcript:
             self.open_calls[call["id"]] = call
             self._pieces.append(Called(call))
         self._draft = None
-
-
-def _words(data: Any) -> Words | None:
-    if isinstance(data, dict) and isinstance(data.get("reasoning"), str):
-        return Words("reasoning", data["reasoning"]) if data["reasoning"] else None
-    return Words("text", data) if isinstance(data, str) and data else None
 
 
 def _result(call: Call, message: Message) -> Result:

@@ -24,7 +24,7 @@ from agentflow.engine.tree import once
 from agentflow.errors import AgentflowError, Conflict, InvalidGraph, InvalidState
 from agentflow.graph import policies, validation
 from agentflow.graph.codec import Key, dumps, loads
-from agentflow.graph.context import Pause, Undoing
+from agentflow.graph.context import Pause, Reasoning, Undoing
 from agentflow.graph.functions import evaluate, parameters
 from agentflow.graph.nodes import Node
 from agentflow.graph.review import APPROVE, Answer, Review
@@ -115,7 +115,8 @@ class StepContext:
                 f"This attempt of {self.path!r} has emitted more than MAX_EMITTED_BYTES ({limit:,}). "
                 "Emit less, or spread the work over several steps."
             )
-        self._journal.add("emit", type(value).__name__ if is_object else "", payload.decode())
+        kind = "reasoning" if isinstance(value, Reasoning) else "custom"
+        self._journal.add(kind, type(value).__name__ if is_object else "", payload.decode())
         if wait:
             self._journal.wait()
 

@@ -122,6 +122,6 @@ class Journal:
                 effects.settle(tree, value)
             elif kind == "once" and run.visit == claimed.visit:
                 once.store(tree, run, name, value)
-            elif kind == "emit" and owns(claimed, run):  # so that nothing follows a run's final event
-                tree.log_json(run, "custom", value, node=claimed.node, attempt=claimed.attempt + 1, type=name)
+            elif kind in ("custom", "reasoning") and owns(claimed, run):  # so that nothing follows a run's last event
+                tree.log_json(run, kind, value, node=claimed.node, attempt=claimed.attempt + 1, type=name)
         return len(entries)
