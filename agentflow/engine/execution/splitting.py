@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -35,8 +36,10 @@ def split(visit: Visit, chosen: tuple[str, ...]) -> Visit:
     with fenced(visit.run) as (tree, parent):
         now, is_wide = time.time(), len(branches) > _WIDE or parent.join  # splits within splits multiply
         rank = turns.rank_of_wide_split(parent) if is_wide else parent.rank
+        model = _child(parent, way.kind, width=way.limit, join=way.join, rank=rank)
         for position, (first, delta) in enumerate(branches):
-            child = _child(parent, way.kind, position, width=way.limit, join=way.join, rank=rank)
+            child = copy(model)  # in a fraction of the time that a new one takes
+            child.id, child.position = new_id(), position
             if way.limit and position >= way.limit:
                 child.held_by_id, child.reason = parent.pk, status.HELD
             else:
@@ -70,7 +73,7 @@ def enter_subgraph(visit: Visit, node: Node) -> Visit:
     state = visits.changed(visit, delta, transients)
     way = visits.out_of(plan, START, state)
     with fenced(visit.run) as (tree, parent):
-        child = _child(parent, "subgraph", 0, scope=parent._path(node.name), version=plan.version, due=time.time())
+        child = _child(parent, "subgraph", scope=parent._path(node.name), version=plan.version, due=time.time())
         if plan.budget:
             child.budget, child.options = plan.budget.limit, replace(child._options, budgeted=True).dumps()
         _begin(tree, Visit(child, plan, visit.frame), delta, state, way)
@@ -112,7 +115,7 @@ def _check_depth(run: Run) -> None:
         raise InvalidState(f"Branches and subgraphs are nested past MAX_DEPTH ({limit}) at {run._path(run.node)!r}.")
 
 
-def _child(parent: Run, role: str, position: int, **own: Any) -> Run:
+def _child(parent: Run, role: str, **own: Any) -> Run:
     return Run(
         **{**{name: getattr(parent, name) for name in _INHERITED}, **own},
         id=new_id(),
@@ -121,7 +124,6 @@ def _child(parent: Run, role: str, position: int, **own: Any) -> Run:
         split=parent.node,
         origin_id=parent.head_id,
         batch=parent.visit,
-        position=position,
         depth=parent.depth + 1,
         pausing=parent.pausing,
         created_at=timezone.now(),

@@ -124,6 +124,7 @@ class Shift:
             return False
         sweeper.unblock_for_shift(room)
         runs = claims.claim(room, queue=self._queue)
+        self._note_crowding(len(runs) == room > 1)  # first, so that another worker wakes meanwhile
         starting: list[Run] = []
         for run in runs:  # all are handed back before any starts, since that one may kill the process
             if self._would_share_blame(run, starting):
@@ -133,7 +134,6 @@ class Shift:
         loading.warm(starting)
         for run in starting:
             WorkerLease(run, self).start()
-        self._note_crowding(len(runs) == room > 1)
         return bool(runs)
 
     def _note_crowding(self, crowded: bool) -> None:
