@@ -5,6 +5,7 @@ from statistics import median
 
 from agentflow import runs, upkeep
 from agentflow.engine.commands import reconcile
+from agentflow.engine.db import prepared
 from agentflow.engine.queue import claims
 from agentflow.models import Run
 from tests.benchmarks import copies, flows, ours_inline
@@ -44,7 +45,8 @@ def crowded_claims(url, in_line=0, in_lanes=0):
 def _claim_ms(at_once=1, repeat=CLAIMS, among_lanes=False):
     """It starts as many runs as it claims, so every trial finds as many due."""
     started = start_together(flows.counter, ONE_STEP, at_once * repeat)
-    walls, batches = zip(*(timed(claims.claim, at_once, queue="") for _ in range(repeat)), strict=True)
+    with prepared.wanted():  # as in a worker
+        walls, batches = zip(*(timed(claims.claim, at_once, queue="") for _ in range(repeat)), strict=True)
     claimed = [run for batch in batches for run in batch]
     expect([run.status for run in claimed], ["running"] * len(started))
     if among_lanes:
