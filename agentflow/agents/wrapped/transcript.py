@@ -32,6 +32,7 @@ Patch = dict[str, Any]
 first `covers` of our `messages`, for as long as those have this `digest`."""
 
 _STATUSES: dict[str, Status] = {"success": "ok", "denied": "rejected", "retried": "invalid"}
+_CUTS: dict[str | None, str] = {"length": "at the length limit", "content_filter": "by a filter"}
 
 
 class Transcript(AbstractCapability[Any]):
@@ -57,11 +58,18 @@ class Transcript(AbstractCapability[Any]):
         return node
 
     async def before_tool_validate(self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: Any, args: Any) -> Any:
-        if self._reply and self._reply.finish_reason == "length":  # Arguments that never arrived would be defaults.
-            raise ModelRetry(
-                "Your reply was cut off at the length limit, so this call did not run. Give a shorter one."
-            )
+        self._require_whole_reply()
         return args
+
+    async def before_output_process(self, ctx: RunContext[Any], *, output_context: Any, output: Any) -> Any:
+        if output_context.has_function or output_context.tool_call:
+            self._require_whole_reply()
+        return output
+
+    def _require_whole_reply(self) -> None:
+        """Arguments that never arrived would be defaults, and "Pay 100" may be the start of "Pay 1000"."""
+        if cause := self._reply and _CUTS.get(self._reply.finish_reason):
+            raise ModelRetry(f"Your reply was cut off {cause}, so this call did not run. Give a shorter one.")
 
     async def wrap_tool_execute(
         self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: Any, args: Any, handler: Any

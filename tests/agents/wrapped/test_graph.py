@@ -9,6 +9,7 @@ from django.urls import reverse
 from pydantic import BaseModel
 from pydantic_ai import Agent, ModelRetry, RunContext, TextOutput, Tool, ToolOutput, ToolReturn
 from pydantic_ai.capabilities import ProcessHistory
+from pydantic_ai.messages import ModelResponse, TextPart
 from pydantic_ai.tools import ToolDefinition
 from pydantic_ai.toolsets import ExternalToolset
 
@@ -72,6 +73,20 @@ def test_an_output_function_is_a_step_like_a_tool(form, monkeypatch):
     run = invoke(model, output_type=form(settle))
     assert (answer(run), booked(), steps(run).count("tool")) == (Verdict(amount=5), [5], 2)
     assert "Less." in model.heard()[0]
+
+
+@pytest.mark.parametrize(
+    ("form", "reason"), [(ToolOutput, "length"), (TextOutput, "length"), (TextOutput, "content_filter")]
+)
+def test_no_output_function_runs_from_a_cut_reply(form, reason):
+    def settle(text: str = "99") -> str:
+        return pay(int(text))
+
+    cut, whole = (
+        (call("final_result"), call("final_result", text="10")) if form is ToolOutput else (TextPart("1"), "10")
+    )
+    run = invoke(Script(ModelResponse([cut], finish_reason=reason), whole), output_type=form(settle))
+    assert (answer(run), booked()) == ("Paid 10.", [10])
 
 
 def test_dependencies_come_from_state_and_follow_an_edit():
