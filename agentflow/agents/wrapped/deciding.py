@@ -12,7 +12,7 @@ from pydantic_core import to_jsonable_python
 
 from agentflow.agents import wire
 from agentflow.agents.messages import Call, as_text, result_of
-from agentflow.agents.wrapped.routine import Request
+from agentflow.agents.wrapped.routine import Request, copied
 from agentflow.agents.wrapped.turn import APPROVAL, DEFERRED, Turn
 from agentflow.errors import _Diverged, _suggest
 
@@ -45,7 +45,7 @@ async def ask(
     # The defaults that were shown are given too, so that one which is drawn afresh each time stays as approved.
     kept = decision["arguments"] if written.keys() <= shown.keys() else {}
     given = {name: value for name, value in written.items() if name in kept or not kept}
-    return ToolApproved(override_args={**kept, **given, **decision["changed"]})
+    return ToolApproved(override_args=copied({**kept, **given, **decision["changed"]}))
 
 
 async def wait(turn: Turn, part: ToolCallPart) -> Any:

@@ -15,6 +15,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, cast
 
 from asgiref.sync import AsyncToSync, SyncToAsync
+from pydantic_core import from_json, to_json
 
 from agentflow import AgentflowError, Context, StepTimeout
 from agentflow.agents.wrapped import failures
@@ -35,6 +36,10 @@ def context() -> Context:
             "context() works only in an agent that from_pydantic is running. Other steps and tools take ctx."
         )
     return routine.ctx
+
+
+def copied(plain: Any) -> Any:
+    return from_json(to_json(plain, inf_nan_mode="constants"))
 
 
 @dataclass(frozen=True)
@@ -183,7 +188,8 @@ class Routine(Executor):
         """Lets the coroutine go on. The entry that this returns would do so again."""
         if request in self._pending:
             self._pending.remove(request)
-        self._loop.call_soon_threadsafe(request.orders.put_nowait, outcome)
+        copy = Outcome(copied(outcome.value), outcome.error)  # A change in place would be made again by each replay.
+        self._loop.call_soon_threadsafe(request.orders.put_nowait, copy)
         if outcome.error:
             return {"key": request.key, "error": failures.dump(outcome.error)}
         if outcome.value is None:

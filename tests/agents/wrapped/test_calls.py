@@ -325,3 +325,19 @@ def test_a_tool_that_hangs_is_timed_out_and_cancelled():
     run = runs.invoke(graph, {"prompt": "Go."})
     assert (run.status, run.node, run.error[:11], booked()) == ("failed", "tool", "StepTimeout", [])
     wait_until(lambda: cancelled)
+
+
+@pytest.mark.usefixtures("forgetful")
+def test_what_a_hook_changes_in_place_is_not_changed_again_by_a_replay():
+    hooks, asked = Hooks(), call("pay_all")
+    asked.args = {"cents": [2]}
+
+    @hooks.on.before_tool_validate
+    def to_cents(ctx, *, call, tool_def, args):
+        args["cents"][0] *= 100
+        return args
+
+    def pay_all(cents: list[int]) -> str:
+        return pay(sum(cents))
+
+    assert (answer(invoke(Script(asked, "Paid."), pay_all, capabilities=[hooks])), booked()) == ("Paid.", [200])
