@@ -59,6 +59,11 @@ class Request:
     orders: "asyncio.Queue[Outcome | None]" = field(default_factory=asyncio.Queue)
     """None to run the body, and then what to return or raise."""
     outcome: Outcome | None = None
+    is_rolled_back: bool = False
+
+
+_making: ContextVar[Request | None] = ContextVar("making", default=None)
+"""The call whose body is running, or has started this task."""
 
 
 class Routine(Executor):
@@ -100,9 +105,13 @@ class Routine(Executor):
         if self._is_closed:
             raise AgentflowError("This code's step has ended, so nothing that it wrote could be rolled back.")
         future: Future[Any] = Future()
+        making = _making.get()
 
         def job() -> None:
             if not future.set_running_or_notify_cancel():
+                return
+            if making and making.is_rolled_back:  # It would commit with whichever step comes next.
+                future.set_exception(AgentflowError("The call that started this task has failed, and was rolled back."))
                 return
             noted = dict(vars(SyncToAsync.threadlocal))
             try:
@@ -119,12 +128,15 @@ class Routine(Executor):
     async def _attempt(self, request: Request) -> Outcome:
         for variable, value in self._variables:
             variable.set(value)
+        making = _making.set(request)
         try:
             return Outcome(await request.body() if request.body else None)
         except asyncio.CancelledError:
             raise
         except BaseException as error:
             return Outcome(error=error)
+        finally:
+            _making.reset(making)
 
     async def _main(self, main: Callable[[], Awaitable[Any]]) -> None:
         _current.set(self)

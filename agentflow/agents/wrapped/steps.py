@@ -134,6 +134,7 @@ class _Visit:
         has_raised = bool(error) or (isinstance(result, dict) and result.get("kind") in _RAISED)
         if has_raised and savepoint:
             savepoint.roll_back()
+            request.is_rolled_back = True
         self.entries.append(routine.answer(request, outcome))
         # A request that failed commits only with the fallback that answers, so a retry starts from the first model.
         if request.kind == self.node and not (error and self.node == MODEL):

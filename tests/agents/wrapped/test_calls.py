@@ -97,6 +97,24 @@ def test_a_tool_that_raises_rolls_back(kind):
     assert (run.status, run.error, booked()) == ("failed", "ValueError: No.", [1])
 
 
+def test_a_task_that_outlives_its_failed_tool_cannot_write():
+    go, tasks = asyncio.Event(), []
+
+    async def late():
+        await go.wait()
+        await sync_to_async(book)(5)
+
+    async def refuse() -> str:
+        tasks.append(asyncio.create_task(late()))
+        raise ModelRetry("No.")
+
+    async def look() -> str:
+        go.set()
+        return str(await asyncio.gather(*tasks, return_exceptions=True))
+
+    assert (answer(invoke(Script(call("refuse"), call("look"), "Sorry."), refuse, look)), booked()) == ("Sorry.", [])
+
+
 @pytest.mark.django_db(transaction=True)
 def test_a_tools_writes_go_with_a_checkpoint_that_does_not_commit():
     async def write() -> str:
