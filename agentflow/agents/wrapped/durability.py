@@ -21,7 +21,7 @@ from pydantic_ai.toolsets import AbstractToolset, DynamicToolset, ExternalToolse
 from pydantic_core import to_json
 
 from agentflow import InvalidState
-from agentflow.agents.wrapped import deciding, serving
+from agentflow.agents.wrapped import deciding, doubt, serving
 from agentflow.agents.wrapped.routine import Request
 from agentflow.agents.wrapped.turn import LOOKUP, MODEL, OUTSIDE, TOOL, Turn, current_turn
 
@@ -161,7 +161,7 @@ class _Bound:
                 result = await self.operation.handler(params)
             return self._stored(key, result, _charge(turn, params, result) if kind == MODEL else None)
 
-        about: dict[str, Any] = {"recurs": kind == LOOKUP}
+        about: dict[str, Any] = {"recurs": kind == LOOKUP, "is_repeatable": doubt.is_repeatable(params)}
         if kind == MODEL and isinstance(params, durable.ModelRequestParams):
             turn.last_request, about["history"] = params, params.messages
         stored = await turn.routine.call(Request(kind, key, body, about))

@@ -12,7 +12,7 @@ from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.exceptions import UserError
 from typing_extensions import TypedDict, is_typeddict
 
-from agentflow import END, START, Context, Graph, InvalidGraph, Recover, Review, append
+from agentflow import END, START, AgentflowError, Context, Graph, InvalidGraph, Recover, Review, append
 from agentflow.agents.agent import _TASK
 from agentflow.agents.llm import Llm, model_retry, read_price
 from agentflow.agents.messages import Message, Outcome, as_text
@@ -164,4 +164,5 @@ def _is_in_doubt(failure: Any) -> bool:
     """The calling model would hand over the task again, and the tool would act under a new idempotency key."""
     if failure.node == MODEL:
         return False
-    return bool(failure.node == OUTSIDE or failure.attempt > 1 or may_have_acted(failure.error))
+    is_ours = isinstance(failure.error, AgentflowError)  # such as for a result that cannot be stored
+    return bool(failure.node == OUTSIDE or failure.attempt > 1 or is_ours or may_have_acted(failure.error))

@@ -70,7 +70,7 @@ class Routine(Executor):
     def __init__(self, loop: asyncio.AbstractEventLoop, ctx: Context) -> None:
         self.ctx = cast(Context, _LiveContext(self, ctx.user))
         self.end: Outcome | None = None
-        self.is_replaying = False
+        self.is_replaying = self.has_given_its_key = False
         self._loop, self._step = loop, ctx
         self._mail: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._pending: list[Request] = []
@@ -192,6 +192,7 @@ class Routine(Executor):
         """Makes the call. The coroutine does not learn of the outcome until `answer`."""
         if request.body is None:
             return Outcome()
+        self.has_given_its_key = False
         self._loop.call_soon_threadsafe(request.orders.put_nowait, None)
         self._serve(lambda: request.outcome)
         return cast(Outcome, request.outcome)
@@ -265,4 +266,5 @@ class _LiveContext:
         self._routine, self.user = routine, user
 
     def __getattr__(self, name: str) -> Any:
+        self._routine.has_given_its_key |= name == "idempotency_key"
         return getattr(self._routine._step, name)

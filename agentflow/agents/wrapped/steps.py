@@ -18,7 +18,7 @@ from agentflow import END, AgentflowError, Context, StepTimeout
 from agentflow.agents import provider, wire
 from agentflow.agents.memory import unfinished_turns
 from agentflow.agents.messages import Message
-from agentflow.agents.wrapped import serving, transcript
+from agentflow.agents.wrapped import doubt, serving, transcript
 from agentflow.agents.wrapped.durability import Durability
 from agentflow.agents.wrapped.routine import Entry, Outcome, Request, Routine
 from agentflow.agents.wrapped.savepoint import Savepoint
@@ -132,6 +132,8 @@ class _Visit:
             raise error
         result = outcome.value and outcome.value["result"]
         has_raised = bool(error) or (isinstance(result, dict) and result.get("kind") in _RAISED)
+        if has_raised and not error:
+            doubt.refuse_to_ask_again(request, result, used_its_key=routine.has_given_its_key)
         if has_raised and savepoint:
             savepoint.roll_back()
             request.is_rolled_back = True

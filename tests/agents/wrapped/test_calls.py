@@ -8,7 +8,8 @@ from dataclasses import replace
 import pytest
 from asgiref.sync import sync_to_async
 from django.db import IntegrityError, connection, transaction
-from pydantic_ai import Agent, BinaryContent, FunctionToolset, ModelRetry, RunContext, ToolReturn
+from pydantic import TypeAdapter
+from pydantic_ai import Agent, BinaryContent, FunctionToolset, ModelRetry, RunContext, Tool, ToolReturn
 from pydantic_ai.capabilities import Hooks, ModelFallback, ProcessHistory, UseThreadExecutor
 from pydantic_ai.exceptions import ModelHTTPError
 from pydantic_ai.models.fallback import FallbackModel
@@ -187,6 +188,20 @@ def test_a_failed_tool_is_retried_under_its_key():
     assert keys[0] == keys[1] != keys[2]
     with pytest.raises(AgentflowError, match="only in an agent that from_pydantic"):
         context()
+
+
+@pytest.mark.parametrize("fault", [lambda: time.sleep(0.7), lambda: TypeAdapter(int).validate_python("?")])
+def test_a_call_in_doubt_is_not_handed_back_to_the_model_for_a_new_key(fault):
+    keys, faults = [], [fault]
+
+    def charge() -> str:
+        keys.append(context().idempotency_key)
+        return faults.pop()() if faults else "Charged."
+
+    model = Script(call("charge"), "Done.")
+    run = invoke(model, Tool(charge, timeout=0.5))
+    assert (run.status, "not known whether the call of charge" in run.error) == ("failed", True)
+    assert (answer(runs.advance(runs.retry(run))), model.heard(), keys[1]) == ("Done.", ["Charged."], keys[0])
 
 
 def test_after_a_deploy_no_call_takes_the_key_of_another_that_was_attempted():

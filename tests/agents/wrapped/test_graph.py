@@ -182,10 +182,14 @@ def test_it_serves_as_a_tool_and_its_review_reaches_the_top():
     assert model.offered()["cashier"].description.endswith("It pays.")
 
 
-@pytest.mark.parametrize(("error", "status"), [(ValueError("No."), "completed"), (TimeoutError(), "failed")])
+@pytest.mark.parametrize(
+    ("error", "status"), [(ValueError("No."), "completed"), (TimeoutError(), "failed"), (None, "failed")]
+)
 def test_as_a_tool_it_reports_a_failure_unless_that_may_have_acted(error, status):
     def charge() -> str:
-        raise error
+        if error:
+            raise error
+        return object()
 
     model = Script(call("cashier", prompt="Pay."), "Sorry.")
     run = supervise(Agent(Script(call("pay", amount=1), call("charge")), name="cashier", tools=[pay, charge]), model)

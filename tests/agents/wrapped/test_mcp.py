@@ -26,3 +26,11 @@ def test_a_servers_calls_are_steps_that_a_pause_does_not_repeat(db, tmp_path):
     assert log.read_text().splitlines() == [f"shipped {n}" for n in (1, 2, 3)]
     assert model.heard()[0] == "Parcel 3 is on its way."
     assert "Parcels leave at noon." in model.instructions(-1)
+
+
+def test_a_call_that_its_server_never_answers_is_not_handed_back_to_the_model(db, tmp_path):
+    log, script = tmp_path / "log", Path(__file__).with_name("mcp_server.py")
+    server, model = MCPToolset(StdioTransport(sys.executable, [str(script), str(log)])), Script(call("ship", parcel=13))
+    run = runs.invoke(wrap(Agent(model, toolsets=[server])), {"prompt": "Ship."})
+    assert (run.status, run.node, len(model.requests), log.read_text()) == ("failed", "outside", 1, "shipped 13\n")
+    assert "It is not known whether the call of ship" in run.error
