@@ -166,7 +166,7 @@ class _Loop:
     def _recover(self, own: Callable[[Any], Recover | None] | None, failure: Any) -> Recover | None:
         recovery = own(failure) if own else None
         if recovery is None:
-            return report_failure(failure, note_of_calls(failure.state["messages"]))
+            return report_failure(failure, note_of_calls(failure.state))
         if recovery._again or recovery._gives_up:
             return recovery
         return Recover.result(self._with_outcome(recovery._update or {}))

@@ -9,7 +9,7 @@ from uuid import uuid4
 
 from agentflow import Context
 from agentflow.agents.messages import Call, Message, feedback, result_of
-from agentflow.agents.recap import brief, calls_made, listed, may_have_acted, rounds_in
+from agentflow.agents.recap import UNFINISHED, brief, calls_made, has_begun, listed, may_have_acted, rounds_in
 from agentflow.models import Run
 from agentflow.models.effect import Effect
 
@@ -93,8 +93,8 @@ def _result_in(run: Run, tool: Run | None, call: Call) -> Message:
         return result_of(call, outcome["status"], outcome["content"])
     if tool and (note := listed(_calls_within(tool))):
         return result_of(call, "failed", f"This call did not finish.{note}")
-    if run.attempt or (tool and tool.attempt):
-        return result_of(call, "failed", "This call did not finish, and may have acted.")
+    if run.attempt or (tool and tool.attempt) or has_begun(run.state, call):
+        return result_of(call, "failed", UNFINISHED)
     return result_of(call, "rejected", "This call did not run.")
 
 
@@ -104,11 +104,11 @@ def _calls_within(run: Run) -> Iterator[tuple[Call, str]]:
     for tool in inside.order_by("id"):
         state = tool.state
         if "_journal" in state:  # An agent made by `from_pydantic` makes its calls in its own run.
-            yield from calls_made(state["messages"])
+            yield from calls_made(state, was_attempting=bool(tool.attempt))
         elif "_call" in state and "_outcome" in state:
             yield state["_call"], state["_outcome"]["content"]
         elif "_call" in state and tool.attempt:
-            yield state["_call"], "It did not finish, and may have acted."
+            yield state["_call"], UNFINISHED
 
 
 def _with_new_ids(messages: list[Message], known: list[Message]) -> list[Message]:

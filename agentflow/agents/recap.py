@@ -1,26 +1,33 @@
 """Tells a model of calls that it did not see: those of a sub-agent that never answered."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from agentflow.agents.messages import Call, Message
 
 MOST_CHARACTERS_A_CALL = 500
+UNFINISHED = "This call did not finish, and may have acted."
 
 
-def note_of_calls(messages: Sequence[Message]) -> str:
+def note_of_calls(state: Mapping[str, Any]) -> str:
     """For the caller of a sub-agent that failed."""
-    return listed(calls_made(messages))
+    return listed(calls_made(state))
 
 
-def calls_made(messages: Sequence[Message]) -> list[tuple[Call, str]]:
-    """Each call that ran, with its result."""
-    return [
-        (call, result["content"])
-        for reply, *results in rounds_in(messages)
-        for call in reply["tool_calls"]
-        for result in results
-        if result.get("call_id") == call["id"] and may_have_acted(result)
-    ]
+def calls_made(state: Mapping[str, Any], *, was_attempting: bool = False) -> Iterator[tuple[Call, str]]:
+    """Each call of an agent that ran, or may have, with its result."""
+    for reply, *results in rounds_in(state["messages"]):
+        by_id = {result.get("call_id"): result for result in results}
+        for call in reply["tool_calls"]:
+            if call["id"] not in by_id and (was_attempting or has_begun(state, call)):
+                yield call, UNFINISHED
+            elif call["id"] in by_id and may_have_acted(by_id[call["id"]]):
+                yield call, by_id[call["id"]]["content"]
+
+
+def has_begun(state: Mapping[str, Any], call: Call) -> bool:
+    """Whether an agent made by `from_pydantic` has run or deferred this call, for which it has no result yet."""
+    return call["id"] in state.get("_next", {}).get("begun", ())
 
 
 def rounds_in(messages: Sequence[Message]) -> list[list[Message]]:

@@ -139,7 +139,7 @@ class WrappedAgent(Graph):
         if recovery:
             recovery = Recover.result(self._with_outcome(recovery._update or {}))
         elif self._is_tool and not _is_in_doubt(failure):
-            recovery = report_failure(failure, note_of_calls(failure.state["messages"]))
+            recovery = report_failure(failure, note_of_calls(failure.state))
         return recovery and Recover.result(
             {**(recovery._update or {}), "_next": Sealed(failure.state["_next"], node=END)}
         )

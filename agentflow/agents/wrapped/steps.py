@@ -162,6 +162,7 @@ class _Visit:
         place = self.state["_next"]
         messages = self.turn.messages[place["told"] :]
         kept = {"turn": place["turn"], "since": place["since"], "told": place["told"] + len(messages)}
+        heading |= {"begun": sorted(self.turn.begun)} if self.turn.begun else {}
         entries = [Sealed(entry) for entry in self.entries]
         return {"messages": messages, "_journal": entries, "_next": Sealed(kept, mark=uuid4().hex, **heading)}
 

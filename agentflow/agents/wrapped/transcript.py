@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from pydantic_ai import CallDeferred, CallToolsNode, ModelRequestNode, ModelRetry, RunContext
+from pydantic_ai import ApprovalRequired, CallDeferred, CallToolsNode, ModelRequestNode, ModelRetry, RunContext
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
 from pydantic_ai.messages import (
     ModelMessage,
@@ -41,7 +41,6 @@ class Transcript(AbstractCapability[Any]):
     def __init__(self, turn: Turn) -> None:
         self._turn = turn
         self._reply: ModelResponse | None = None
-        self._attempted: set[str] = set()
 
     def get_ordering(self) -> CapabilityOrdering:
         return CapabilityOrdering(position="outermost")
@@ -74,11 +73,13 @@ class Transcript(AbstractCapability[Any]):
     async def wrap_tool_execute(
         self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: Any, args: Any, handler: Any
     ) -> Any:
-        self._attempted.add(call.tool_call_id)
         try:
             result = await handler(args)
-        except CallDeferred:
-            if not ctx.tool_call_approved:
+        except ApprovalRequired:
+            raise
+        except Exception as error:
+            self._turn.begun.add(call.tool_call_id)
+            if not (isinstance(error, CallDeferred) and ctx.tool_call_approved):
                 raise
             result = await deciding.wait(self._turn, call)  # pydantic-ai asks its handlers only once about a call.
         returned = result if isinstance(result, ToolReturn) else ToolReturn(result)
@@ -95,6 +96,7 @@ class Transcript(AbstractCapability[Any]):
         self, ctx: RunContext[Any], *, requests: DeferredToolRequests
     ) -> DeferredToolResults | None:
         """A tool that `approval` names goes to its review, whatever handler the agent has."""
+        self._turn.begun.update(call.tool_call_id for call in requests.calls)
         gated = [call for call in requests.approvals if call.tool_name in self._turn.spec.reviews]
         approvals = {call.tool_call_id: await deciding.ask(self._turn, ctx, call, requests) for call in gated}
         return requests.build_results(approvals=approvals, metadata=requests.metadata) if gated else None
@@ -105,7 +107,7 @@ class Transcript(AbstractCapability[Any]):
         message: Message = {**wire.to_message(reply), "cost": None if cost is None else f"{cost.normalize():f}"}
         turn.messages.append(message if turn.window == Window() else {**message, "window": asdict(turn.window)})
         turn.approved.clear()
-        self._attempted.clear()
+        turn.begun.clear()
 
     def note_request(self, request: ModelRequest) -> None:
         """What else the model is about to hear: results that no tool returned, and corrections."""
@@ -121,7 +123,7 @@ class Transcript(AbstractCapability[Any]):
                     messages.append(feedback(_words(content)))
             elif part.tool_call_id not in told:
                 status = _STATUSES.get(getattr(part, "outcome", "retried"), "failed")
-                status = "failed" if status == "invalid" and part.tool_call_id in self._attempted else status
+                status = "failed" if status == "invalid" and part.tool_call_id in self._turn.begun else status
                 call = Call(id=part.tool_call_id, name=part.tool_name, arguments="")
                 messages.append(result_of(call, status, _text(part)))
 

@@ -11,7 +11,7 @@ from pydantic_ai.capabilities import HandleDeferredToolCalls, Hooks
 from pydantic_ai.tools import ToolDefinition
 from pydantic_ai.toolsets import ExternalToolset
 
-from agentflow import Conflict, InvalidAnswer, InvalidState, Review, reviews, runs
+from agentflow import Conflict, InvalidAnswer, InvalidState, Review, agents, register, reviews, runs
 from agentflow.testing import drain
 from tests.agents.scripts import Script, call
 from tests.agents.wrapped.helpers import answer, book, booked, invoke, pay, results, wrap
@@ -123,6 +123,21 @@ def test_a_deferred_call_waits_for_its_message():
     run = runs.advance(run)
     assert (answer(run), model.heard(), booked()) == ("Done.", [{"rows": 3}, "Paris"], [1])
     assert results(run) == [("export", "ok"), ("locate", "ok")]
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_deferred_call_is_remembered_when_its_turn_is_cancelled(is_nested):
+    def export() -> str:
+        book(1, "the job")
+        raise CallDeferred
+
+    graph = wrap(Agent(Script(call("export"), "It is under way."), tools=[export]), release=False)
+    if is_nested:
+        model = Script(call("clerk", prompt="Export."), "It is under way.")
+        graph = register(agents.Agent("boss", model, tools=[graph], release=False))
+    assert runs.invoke(graph, {"prompt": "Export."}, thread="ada").status == "waiting"
+    run = runs.invoke(graph, {"prompt": "Well?"}, thread="ada", if_busy="replace")
+    assert any(one["content"].endswith("did not finish, and may have acted.") for one in run.state["messages"])
 
 
 def test_a_tool_that_is_found_only_at_run_time_may_defer_too():
