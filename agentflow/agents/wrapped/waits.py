@@ -41,6 +41,7 @@ def approvals(spec: Spec, tools: Mapping[str, Known]) -> Subgraph:
     stored = Codec(_state(**spec.keys)).stored
     shared = {name: kind for name, kind in spec.keys.items() if name in stored}
     graph = Graph("approval", _state(**shared))
+    _refuse_edits_of_state(spec, shared)
     names = _usable([*(name for name, tool in tools.items() if not tool.is_external), *spec.reviews])
     for name in [*names, OTHER]:
         tool = tools.get(name, Known())
@@ -54,6 +55,16 @@ def approvals(spec: Spec, tools: Mapping[str, Known]) -> Subgraph:
     graph.add("the decision", Review("Decided", when=lambda state: False))
     graph.edge("the decision", END)
     return graph, _passing(*shared)
+
+
+def _refuse_edits_of_state(spec: Spec, shared: Mapping[str, Any]) -> None:
+    """One review would change what the reply's other calls act on, after they had been approved."""
+    for review in filter(None, [*spec.reviews.values(), spec.review]):
+        for key in shared.keys() & set(review.edit):
+            raise InvalidGraph(
+                f"Agent {spec.name!r}: a review may edit only its tool's parameters, and {key!r} is a key of state. "
+                "If it is both, rename the key."
+            )
 
 
 def _approval(

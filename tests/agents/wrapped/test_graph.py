@@ -251,6 +251,7 @@ def plain(**options):
         (plain(), {"approval": "managers"}, "approval takes a Review"),
         (plain(), {"approval": {"pya": Review("?")}}, "none of its tools. Did you mean 'pay'"),
         (plain(), {"approval": Review("Pay {sum}?")}, "unknown state key 'sum'"),
+        (plain(), {"state": Case, "approval": Review("?", edit=["account"])}, "edit only its tool's parameters"),
         (plain(), {"approval": Review("?", into="answer")}, "cannot have routes or into"),
         (plain(toolsets=[ExternalToolset([ToolDefinition(name="x")])]), {"approval": {"x": Review("?")}}, "outside"),
     ],
