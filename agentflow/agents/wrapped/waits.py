@@ -79,7 +79,8 @@ def _approval(
     own = {ALL: dict[str, Any]} if known is None else known
     shared = {key: kind for key, kind in shared.items() if key not in own}
     is_open = review is not None and (known is None or not is_meant)
-    named = keys_read(review) - {*RESERVED, *own, *shared, "_call"} if review and is_open else set()
+    read = keys_read(review) if review else set()
+    named = read - {*RESERVED, *own, *shared, "_call"} if is_open else set()
     parameters = {**dict.fromkeys(sorted(named), Any), **(known or {})}
 
     def approved(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -94,17 +95,27 @@ def _approval(
     def rejected(_next: Mapping[str, Any], _answer: Answer | None = None) -> dict[str, Any]:
         return _reply(_next, username=_answer and _answer.username, comment=_answer.comment if _answer else "")
 
+    def all_arguments(_next: Mapping[str, Any]) -> dict[str, Any]:
+        """Also of a known tool, if it takes some that it does not name, as by **kwargs."""
+        asked: dict[str, Any] = _next["arguments"]
+        for key in read & shared.keys() & asked.keys():
+            raise InvalidGraph(f"Tool {name!r}: its review reads state's {key!r}, not the call's. Rename the key.")
+        if known is not None and asked.keys() <= known.keys():
+            raise MissingInput(ALL)
+        return asked
+
     review = review or Review(lambda _call: f"Run {_call['name']}?", edit=list(own))
-    shown = [key for key in own if key not in review.edit and key not in review.show]
+    whole = {} if ALL in {*shared, *parameters} and known is not None else {ALL: dict[str, Any]}
+    shown = [key for key in {**own, **whole} if key not in review.edit and key not in review.show]
     review = replace(review, show=[*review.show, *shown], routes={"reject": "the rejection"}, into="_answer")
-    graph = Graph(name, _state(**{**shared, **own, **parameters}, _call=Call, _answer=Answer))
+    graph = Graph(name, _state(**{**shared, **whole, **parameters}, _call=Call, _answer=Answer))
     graph.add(name, approved, approval=review)
     graph.add("the rejection", rejected)
     graph.edge(START, name, END)
     graph.edge("the rejection", END)
     takes = {key: _argument(Key(key, kind)) for key, kind in parameters.items()}
-    if known is None:
-        takes[ALL] = lambda _next: _next["arguments"]
+    if whole:
+        takes[ALL] = all_arguments
     return graph, _passing(*shared, _call=lambda _next: _next["call"], **takes)
 
 

@@ -202,6 +202,24 @@ def test_a_review_may_name_the_agents_state_which_cannot_change_under_its_approv
         runs.fork(next(one for one in run.history() if one.node == "approval"), {"customer": "Eve"})
 
 
+def test_a_review_never_takes_a_key_of_state_for_an_argument_of_that_name():
+    agent = Agent(Script(call("pay", amount=500), "Paid."), toolsets=[lambda ctx: FunctionToolset([pay])])
+    review = Review("Pay ${amount}?", when=lambda amount: amount > 10)
+    graph = wrap(agent, state=TypedDict("Claim", {"amount": int}), approval={"pay": review})
+    run = runs.invoke(graph, {"prompt": "Pay.", "amount": 5})
+    assert (run.status, booked()) == ("failed", [])
+    assert "its review reads state's 'amount', not the call's" in run.error
+
+
+def test_a_review_shows_the_arguments_that_its_tool_does_not_name():
+    def send(amount: int, **more: str) -> str:
+        return pay(amount, more["to"])
+
+    run = invoke(Script(call("send", amount=1, to="Eve"), "Sent."), Tool(send, requires_approval=True))
+    assert run.pending.get().values == {"amount": 1, "arguments": {"amount": 1, "to": "Eve"}}
+    assert (answer(decide(run, changes={"amount": 2})), booked()) == ("Sent.", [2])
+
+
 def another_default(amount: Decimal, note: str = "bonus") -> str:
     return pay(amount, note)
 
