@@ -1,6 +1,6 @@
 """A wrapped agent's steps. Each finds the coroutine where the run left it, makes one call, and says what comes next."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -65,7 +65,7 @@ def step(spec: Spec, node: str, state: State, ctx: Context) -> dict[str, Any]:
             _replay(turn, state, ctx)
         update = _Visit(turn, node, state).make()
     if update["_next"]["node"] in (MODEL, TOOL, OUTSIDE) and not turn.routine.end:
-        shelf.put(ctx.run_id, _head(spec, ctx, update["_next"], ahead=1), turn)
+        shelf.put(ctx.run_id, _head(spec, ctx, update["_next"], update["messages"]), turn)
     else:
         turn.close()
     return update
@@ -206,9 +206,11 @@ async def _run(turn: Turn, turn_id: str, deps: Any, messages: list[Message], pat
     return result.output, stored, history
 
 
-def _head(spec: Spec, ctx: Any, place: Mapping[str, Any], *, ahead: int = 0) -> tuple[Any, ...]:
-    """A checkpoint has no id until it commits, so each writes a mark. An edit changes the visit, or one of the keys."""
-    return id(spec), place["mark"], ctx._visit.run.visit + ahead, [_plain(ctx).get(name) for name in spec.keys]
+def _head(spec: Spec, ctx: Any, place: Mapping[str, Any], added: Sequence[Message] = ()) -> tuple[Any, ...]:
+    """All that a replay rests on. A checkpoint has no id until it commits, so each writes a mark."""
+    values = _plain(ctx)
+    keys = [values.get(name) for name in (*spec.keys, "prompt", "_history")]
+    return id(spec), place["mark"], keys, [*values.get("messages", ()), *added]
 
 
 def _plain(ctx: Any) -> Mapping[str, Any]:

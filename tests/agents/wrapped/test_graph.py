@@ -128,6 +128,16 @@ def test_a_thread_keeps_pydantic_ais_own_history_until_its_messages_are_edited()
     assert sent(model) == ["Be brief.", "Again?", "Still.", "And?"]
 
 
+def test_an_edit_of_earlier_messages_reaches_a_coroutine_that_was_kept():
+    model = Script("Noted.", call("pay", amount=1), "Paid.")
+    graph = wrap(Agent(model, tools=[pay]), release=False)
+    runs.invoke(graph, {"prompt": "My PIN is 1234."}, thread="ada")
+    run = runs.invoke(graph, {"prompt": "Pay."}, thread="ada", pause_before=["tool"])
+    runs.edit(run, {"messages": run.state["messages"][2:]}, keep_key=True)
+    answer(runs.advance(runs.resume(run)))
+    assert sent(model) == ["Pay.", None, "Paid 1."]
+
+
 def test_instructions_are_not_stored_again_with_each_request():
     model = Script(*[call("pay", amount=1) for _ in range(5)], "Paid.", "Yes.")
     graph = wrap(Agent(model, instructions="Be brief.", tools=[pay]), release=False)
