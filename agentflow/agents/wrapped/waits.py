@@ -41,7 +41,6 @@ def approvals(spec: Spec, tools: Mapping[str, Known]) -> Subgraph:
     stored = Codec(_state(**spec.keys)).stored
     shared = {name: kind for name, kind in spec.keys.items() if name in stored}
     graph = Graph("approval", _state(**shared))
-    _refuse_edits_of_state(spec, shared)
     names = _usable([*(name for name, tool in tools.items() if not tool.is_external), *spec.reviews])
     for name in [*names, OTHER]:
         tool = tools.get(name, Known())
@@ -57,16 +56,6 @@ def approvals(spec: Spec, tools: Mapping[str, Known]) -> Subgraph:
     return graph, _passing(*shared)
 
 
-def _refuse_edits_of_state(spec: Spec, shared: Mapping[str, Any]) -> None:
-    """One review would change what the reply's other calls act on, after they had been approved."""
-    for review in filter(None, [*spec.reviews.values(), spec.review]):
-        for key in shared.keys() & set(review.edit):
-            raise InvalidGraph(
-                f"Agent {spec.name!r}: a review may edit only its tool's parameters, and {key!r} is a key of state. "
-                "If it is both, rename the key."
-            )
-
-
 def _approval(
     name: str, review: Review | None, known: dict[str, Any] | None, shared: Mapping[str, Any], *, is_meant: bool
 ) -> Subgraph:
@@ -78,6 +67,8 @@ def _approval(
         raise InvalidGraph(f"Tool {name!r}: its review cannot have routes or into, since the answer goes to the model.")
     own = {ALL: dict[str, Any]} if known is None else known
     shared = {key: kind for key, kind in shared.items() if key not in own}
+    for key in shared.keys() & set(review.edit if review else ()):  # The reply's other calls rest on it, once approved.
+        raise InvalidGraph(f"Tool {name!r}: its review may edit only its tool's parameters, not state's key {key!r}.")
     is_open = review is not None and (known is None or not is_meant)
     read = keys_read(review) if review else set()
     named = read - {*RESERVED, *own, *shared, "_call"} if is_open else set()
