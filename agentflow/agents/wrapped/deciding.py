@@ -14,7 +14,7 @@ from agentflow.agents import wire
 from agentflow.agents.messages import Call, as_text, result_of
 from agentflow.agents.wrapped.routine import Request, copied
 from agentflow.agents.wrapped.turn import APPROVAL, DEFERRED, Turn
-from agentflow.errors import _Diverged, _suggest
+from agentflow.errors import InvalidGraph, _Diverged, _suggest
 
 logger = logging.getLogger("agentflow.agents")
 
@@ -59,6 +59,9 @@ async def require_approval(turn: Turn, part: ToolCallPart, tool: ToolDefinition,
     decision = turn.approved.get((part.tool_name, part.tool_call_id))
     if decision is None and part.tool_name in turn.spec.reviews:
         raise ApprovalRequired
+    if decision and tool.durable is False:
+        problem = f"Tool {part.tool_name!r} has durable=False, so each replay would repeat the call that was approved."
+        await turn.routine.fail(InvalidGraph(f"{problem} Take that option off."))
     if decision is None or turn.routine.is_replaying:
         return
     approved, present = decision["arguments"], _as_offered(plain(arguments), tool)

@@ -5,6 +5,7 @@ from typing import TypedDict
 from uuid import uuid4
 
 import pytest
+from asgiref.sync import sync_to_async
 from pydantic import BaseModel, Field
 from pydantic_ai import Agent, ApprovalRequired, CallDeferred, DeferredToolRequests, FunctionToolset, RunContext, Tool
 from pydantic_ai.capabilities import HandleDeferredToolCalls, Hooks
@@ -274,3 +275,12 @@ def test_a_gate_that_a_deploy_adds_holds_back_a_call_that_was_already_chosen():
     wrap(Agent(model, tools=[GATED]))
     run = runs.advance(runs.resume(run))
     assert (run.pending.get().title, booked()) == ("Run pay?", [])
+
+
+def test_an_approval_is_not_spent_on_a_tool_that_every_replay_would_run():
+    async def send(amount: int) -> str:
+        return await sync_to_async(pay)(amount)
+
+    model = Script(call("send", amount=1), call("pay", amount=2), "Paid.")
+    run = decide(invoke(model, Tool(send, requires_approval=True, durable=False), GATED))
+    assert (run.status, booked(), "has durable=False" in run.error) == ("failed", [], True)
