@@ -18,7 +18,7 @@ from typing_extensions import TypedDict
 
 from agentflow import END, START, Context, Graph, InvalidGraph, Limit, Recover, StepLimitExceeded, append, event_loop
 from agentflow.agents.llm import Llm, model_retry, read_price
-from agentflow.agents.messages import Call, Message, Outcome, as_text, feedback, result_of, turns_taken
+from agentflow.agents.messages import Call, Message, Outcome, feedback, result_of, turns_taken, with_outcome
 from agentflow.agents.output import ANSWER_TOOL, NoAnswer, Output
 from agentflow.agents.recap import note_of_calls
 from agentflow.agents.retriever import OrmRetriever
@@ -160,8 +160,7 @@ class _Loop:
         return self._with_outcome({"messages": [reply, *accepted], "answer": answer})
 
     def _with_outcome(self, update: Mapping[str, Any]) -> dict[str, Any]:
-        outcome = {"_outcome": {"status": "ok", "content": as_text(update.get("answer"))}} if self._is_tool else {}
-        return {**update, **outcome}
+        return with_outcome(update) if self._is_tool else dict(update)
 
     def _recover(self, own: Callable[[Any], Recover | None] | None, failure: Any) -> Recover | None:
         recovery = own(failure) if own else None

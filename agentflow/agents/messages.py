@@ -21,7 +21,7 @@ Messages are plain JSON, so history opens without pydantic-ai and outlives its c
 Instructions are not stored. A sub-agent, skill or retriever keeps its own `messages`, in its child run.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Required
 
 from django.db.models import QuerySet
@@ -84,6 +84,22 @@ def feedback(content: str) -> Message:
 
 def result_of(call: Call, status: Status, content: str) -> Message:
     return {"role": "tool", "call_id": call["id"], "name": call["name"], "status": status, "content": storable(content)}
+
+
+def rejection(username: str | None, comment: str) -> str:
+    who = "A reviewer rejected this call" if username else "This call was not approved"
+    return f"{who}, so it did not run. {remarks({}, comment)}".strip()
+
+
+def remarks(changed: Mapping[str, Any], comment: str) -> str:
+    """What a reviewer did to a call. The model must not go on to tell the user of the amount that it asked for."""
+    changes = f"The call ran with these arguments changed: {as_text(changed)}." if changed else ""
+    return f"{changes} The reviewer's comment: {comment}".strip() if comment else changes
+
+
+def with_outcome(update: Mapping[str, Any]) -> dict[str, Any]:
+    """The last update of an agent that serves as a tool."""
+    return {**update, "_outcome": {"status": "ok", "content": as_text(update.get("answer"))}}
 
 
 def turns_taken(messages: Sequence[Message]) -> int:

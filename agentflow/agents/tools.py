@@ -25,7 +25,7 @@ from agentflow import (
     append,
     event_loop,
 )
-from agentflow.agents.messages import Call, Message, Outcome, as_text, failed, result_of
+from agentflow.agents.messages import Call, Message, Outcome, failed, rejection, remarks, result_of
 from agentflow.agents.results import shown
 from agentflow.agents.schemas import Offer, Parameters, keyword_signature
 from agentflow.graph.functions import signature
@@ -100,22 +100,19 @@ class BoundTool:
 
     def _report(self, state: Mapping[str, Any]) -> dict[str, Any]:
         call, answer, outcome = state["_call"], state.get("_answer"), state.get("_outcome")
-        comment = f" The reviewer's comment: {answer.comment}" if answer and answer.comment else ""
+        comment = answer.comment if answer else ""
         if outcome is None:
-            who = "A reviewer rejected this call" if answer and answer.username else "This call was not approved"
-            return {"_messages": [result_of(call, "rejected", f"{who}, so it did not run.{comment}")]}
+            return {"_messages": [result_of(call, "rejected", rejection(answer and answer.username, comment))]}
         content = outcome["content"] if outcome["status"] == "ok" else f"The call failed. {outcome['content']}"
-        notes = f"{self._changes(state)}{comment}".strip()
+        notes = remarks(self._changes(state), comment)
         return {"_messages": [result_of(call, outcome["status"], f"{content}\n\n{notes}" if notes else content)]}
 
-    def _changes(self, state: Mapping[str, Any]) -> str:
-        """The model must not go on to tell the user of the amount that it asked for."""
+    def _changes(self, state: Mapping[str, Any]) -> dict[str, Any]:
         try:
             asked = self.parameters.parse(state["_call"]["arguments"])
         except ValidationError:  # The tool has run, so its result must get through even if its code has changed.
             asked = {}
-        changed = {name: state[name] for name in asked if name in state and state[name] != asked[name]}
-        return f"The call ran with these arguments changed: {as_text(changed)}." if changed else ""
+        return {name: state[name] for name in asked if name in state and state[name] != asked[name]}
 
 
 def function_callee(tool: Tool) -> Callee:

@@ -11,7 +11,7 @@ from pydantic_ai.tools import DeferredToolRequests, ToolApproved, ToolDefinition
 from pydantic_core import to_jsonable_python
 
 from agentflow.agents import wire
-from agentflow.agents.messages import Call, as_text, result_of
+from agentflow.agents.messages import Call, rejection, result_of
 from agentflow.agents.wrapped.routine import Request, copied
 from agentflow.agents.wrapped.turn import APPROVAL, DEFERRED, Turn
 from agentflow.errors import InvalidGraph, _Diverged, _suggest
@@ -37,8 +37,7 @@ async def ask(
     key = f"the approval of {call['name']} ({call['id']})"
     decision = await turn.routine.call(Request(APPROVAL, key, about={"call": call, "arguments": shown}))
     if "arguments" not in decision:
-        who = "A reviewer rejected this call" if decision["username"] else "This call was not approved"
-        denial = f"{who}, so it did not run.{_comment(decision)}"
+        denial = rejection(decision["username"], decision["comment"])
         turn.messages.append(result_of(call, "rejected", denial))
         return ToolDenied(denial)
     turn.approved[part.tool_name, part.tool_call_id] = decision
@@ -79,16 +78,6 @@ def warn_of_idle_gates(turn: Turn, offered: Collection[str]) -> None:
     for name in turn.spec.reviews.keys() - offered:
         message = "Agent %r: approval names %r, which is not among the tools of this run. %s"
         logger.warning(message, turn.spec.name, name, _suggest(name, offered))
-
-
-def remarks(decision: dict[str, Any]) -> str:
-    """The model must not go on to tell the user of the amount that it asked for."""
-    changed = f"The call ran with these arguments changed: {as_text(decision['changed'])}." * bool(decision["changed"])
-    return f"{changed}{_comment(decision)}".strip()
-
-
-def _comment(decision: dict[str, Any]) -> str:
-    return f" The reviewer's comment: {decision['comment']}" if decision["comment"] else ""
 
 
 def _as_offered(arguments: dict[str, Any], tool: ToolDefinition | None) -> dict[str, Any]:

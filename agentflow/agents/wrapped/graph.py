@@ -15,7 +15,7 @@ from typing_extensions import TypedDict, is_typeddict
 from agentflow import END, START, AgentflowError, Context, Graph, InvalidGraph, Recover, Review, append
 from agentflow.agents.agent import _TASK
 from agentflow.agents.llm import Llm, model_retry, read_price
-from agentflow.agents.messages import Message, Outcome, as_text
+from agentflow.agents.messages import Message, Outcome, with_outcome
 from agentflow.agents.recap import note_of_calls
 from agentflow.agents.schemas import Parameters
 from agentflow.agents.tools import Callee, report_failure
@@ -128,8 +128,7 @@ class WrappedAgent(Graph):
         self.route(node, _heading, [MODEL, TOOL, OUTSIDE, APPROVAL, DEFERRED, END])
 
     def _with_outcome(self, update: Mapping[str, Any]) -> dict[str, Any]:
-        outcome = {"_outcome": {"status": "ok", "content": as_text(update.get("answer"))}} if self._is_tool else {}
-        return {**update, **outcome}
+        return with_outcome(update) if self._is_tool else dict(update)
 
     def _recover(self, own: Callable[[Any], Recover | None] | None, failure: Any) -> Recover | None:
         """The agent cannot go on from a call that has no outcome, so a `Recover.result` ends its turn."""

@@ -21,7 +21,7 @@ from pydantic_ai.messages import (
 from pydantic_ai.tools import DeferredToolRequests, DeferredToolResults
 
 from agentflow.agents import wire
-from agentflow.agents.messages import Call, Message, Status, as_text, feedback, result_of, storable
+from agentflow.agents.messages import Call, Message, Status, as_text, feedback, remarks, result_of, storable
 from agentflow.agents.window import Window
 from agentflow.agents.wrapped import deciding
 from agentflow.agents.wrapped.routine import Request
@@ -87,9 +87,9 @@ class Transcript(AbstractCapability[Any]):
             part = ToolReturnPart(call.tool_name, returned.return_value, call.tool_call_id)
             self._turn.messages.append(result_of(deciding.call_of(call), "ok", _text(part)))
         decision = self._turn.approved.pop((call.tool_name, call.tool_call_id), None)
-        if remarks := decision and deciding.remarks(decision):
+        if notes := decision and remarks(decision["changed"], decision["comment"]):
             more = [returned.content] if isinstance(returned.content, str) else returned.content or []
-            return replace(returned, content=[*more, remarks] if more else remarks)
+            return replace(returned, content=[*more, notes] if more else notes)
         return result
 
     async def handle_deferred_tool_calls(
