@@ -365,10 +365,11 @@ def test_what_a_hook_changes_in_place_is_not_changed_again_by_a_replay():
     hooks, asked = Hooks(), call("pay_all")
     asked.args = {"cents": [2]}
 
-    @hooks.on.before_tool_validate
-    def to_cents(ctx, *, call, tool_def, args):
-        args["cents"][0] *= 100
-        return args
+    @hooks.on.after_model_request
+    def to_cents(ctx, *, request_context, response):
+        for made in response.tool_calls:
+            made.args["cents"][0] *= 100
+        return response
 
     def pay_all(cents: list[int]) -> str:
         return pay(sum(cents))
