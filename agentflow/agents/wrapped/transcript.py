@@ -88,6 +88,7 @@ class Transcript(AbstractCapability[Any]):
             self._turn.messages.append(result_of(deciding.call_of(call), "ok", _text(part)))
         decision = self._turn.approved.pop((call.tool_name, call.tool_call_id), None)
         if notes := decision and remarks(decision["changed"], decision["comment"]):
+            notes = f"From the review of {call.tool_name} ({call.tool_call_id}): {notes}"  # It follows all the results.
             more = [returned.content] if isinstance(returned.content, str) else returned.content or []
             return replace(returned, content=[*more, notes] if more else notes)
         return result

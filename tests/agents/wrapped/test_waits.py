@@ -47,6 +47,7 @@ def test_a_reviewer_changes_a_call_and_the_model_is_told():
     assert (answer(run), booked()) == ("Paid $15.", [15])
     assert model.heard() == [
         "Paid 15.",
+        f"From the review of pay ({run.state['messages'][2]['call_id']}): "
         """The call ran with these arguments changed: {"amount":"15"}. The reviewer's comment: Our limit.""",
     ]
 
