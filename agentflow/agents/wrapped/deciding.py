@@ -11,10 +11,10 @@ from pydantic_ai.tools import DeferredToolRequests, ToolApproved, ToolDefinition
 from pydantic_core import to_jsonable_python
 
 from agentflow.agents import wire
-from agentflow.agents.messages import Call, as_text, result_of
-from agentflow.agents.wrapped.routine import Request
+from agentflow.agents.messages import Call, rejection, result_of
+from agentflow.agents.wrapped.routine import Request, copied
 from agentflow.agents.wrapped.turn import APPROVAL, DEFERRED, Turn
-from agentflow.errors import _Diverged, _suggest
+from agentflow.errors import InvalidGraph, _Diverged, _suggest
 
 logger = logging.getLogger("agentflow.agents")
 
@@ -37,15 +37,14 @@ async def ask(
     key = f"the approval of {call['name']} ({call['id']})"
     decision = await turn.routine.call(Request(APPROVAL, key, about={"call": call, "arguments": shown}))
     if "arguments" not in decision:
-        who = "A reviewer rejected this call" if decision["username"] else "This call was not approved"
-        denial = f"{who}, so it did not run.{_comment(decision)}"
+        denial = rejection(decision["username"], decision["comment"])
         turn.messages.append(result_of(call, "rejected", denial))
         return ToolDenied(denial)
     turn.approved[part.tool_name, part.tool_call_id] = decision
     # The defaults that were shown are given too, so that one which is drawn afresh each time stays as approved.
     kept = decision["arguments"] if written.keys() <= shown.keys() else {}
     given = {name: value for name, value in written.items() if name in kept or not kept}
-    return ToolApproved(override_args={**kept, **given, **decision["changed"]})
+    return ToolApproved(override_args=copied({**kept, **given, **decision["changed"]}))
 
 
 async def wait(turn: Turn, part: ToolCallPart) -> Any:
@@ -59,6 +58,9 @@ async def require_approval(turn: Turn, part: ToolCallPart, tool: ToolDefinition,
     decision = turn.approved.get((part.tool_name, part.tool_call_id))
     if decision is None and part.tool_name in turn.spec.reviews:
         raise ApprovalRequired
+    if decision and tool.durable is False:
+        problem = f"Tool {part.tool_name!r} has durable=False, so each replay would repeat the call that was approved."
+        await turn.routine.fail(InvalidGraph(f"{problem} Take that option off."))
     if decision is None or turn.routine.is_replaying:
         return
     approved, present = decision["arguments"], _as_offered(plain(arguments), tool)
@@ -76,16 +78,6 @@ def warn_of_idle_gates(turn: Turn, offered: Collection[str]) -> None:
     for name in turn.spec.reviews.keys() - offered:
         message = "Agent %r: approval names %r, which is not among the tools of this run. %s"
         logger.warning(message, turn.spec.name, name, _suggest(name, offered))
-
-
-def remarks(decision: dict[str, Any]) -> str:
-    """The model must not go on to tell the user of the amount that it asked for."""
-    changed = f"The call ran with these arguments changed: {as_text(decision['changed'])}." * bool(decision["changed"])
-    return f"{changed}{_comment(decision)}".strip()
-
-
-def _comment(decision: dict[str, Any]) -> str:
-    return f" The reviewer's comment: {decision['comment']}" if decision["comment"] else ""
 
 
 def _as_offered(arguments: dict[str, Any], tool: ToolDefinition | None) -> dict[str, Any]:

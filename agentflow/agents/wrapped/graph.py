@@ -12,10 +12,10 @@ from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.exceptions import UserError
 from typing_extensions import TypedDict, is_typeddict
 
-from agentflow import END, START, Context, Graph, InvalidGraph, Recover, Review, append
+from agentflow import END, START, AgentflowError, Context, Graph, InvalidGraph, Recover, Review, append
 from agentflow.agents.agent import _TASK
 from agentflow.agents.llm import Llm, model_retry, read_price
-from agentflow.agents.messages import Message, Outcome, as_text
+from agentflow.agents.messages import Message, Outcome, with_outcome
 from agentflow.agents.recap import note_of_calls
 from agentflow.agents.schemas import Parameters
 from agentflow.agents.tools import Callee, report_failure
@@ -128,8 +128,7 @@ class WrappedAgent(Graph):
         self.route(node, _heading, [MODEL, TOOL, OUTSIDE, APPROVAL, DEFERRED, END])
 
     def _with_outcome(self, update: Mapping[str, Any]) -> dict[str, Any]:
-        outcome = {"_outcome": {"status": "ok", "content": as_text(update.get("answer"))}} if self._is_tool else {}
-        return {**update, **outcome}
+        return with_outcome(update) if self._is_tool else dict(update)
 
     def _recover(self, own: Callable[[Any], Recover | None] | None, failure: Any) -> Recover | None:
         """The agent cannot go on from a call that has no outcome, so a `Recover.result` ends its turn."""
@@ -139,7 +138,7 @@ class WrappedAgent(Graph):
         if recovery:
             recovery = Recover.result(self._with_outcome(recovery._update or {}))
         elif self._is_tool and not _is_in_doubt(failure):
-            recovery = report_failure(failure, note_of_calls(failure.state["messages"]))
+            recovery = report_failure(failure, note_of_calls(failure.state))
         return recovery and Recover.result(
             {**(recovery._update or {}), "_next": Sealed(failure.state["_next"], node=END)}
         )
@@ -164,4 +163,5 @@ def _is_in_doubt(failure: Any) -> bool:
     """The calling model would hand over the task again, and the tool would act under a new idempotency key."""
     if failure.node == MODEL:
         return False
-    return bool(failure.node == OUTSIDE or failure.attempt > 1 or may_have_acted(failure.error))
+    is_ours = isinstance(failure.error, AgentflowError)  # such as for a result that cannot be stored
+    return bool(failure.node == OUTSIDE or failure.attempt > 1 or is_ours or may_have_acted(failure.error))

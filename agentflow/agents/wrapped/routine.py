@@ -15,6 +15,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, cast
 
 from asgiref.sync import AsyncToSync, SyncToAsync
+from pydantic_core import from_json, to_json
 
 from agentflow import AgentflowError, Context, StepTimeout
 from agentflow.agents.wrapped import failures
@@ -37,6 +38,10 @@ def context() -> Context:
     return routine.ctx
 
 
+def copied(plain: Any) -> Any:
+    return from_json(to_json(plain, inf_nan_mode="constants"))
+
+
 @dataclass(frozen=True)
 class Outcome:
     value: Any = None
@@ -54,13 +59,18 @@ class Request:
     orders: "asyncio.Queue[Outcome | None]" = field(default_factory=asyncio.Queue)
     """None to run the body, and then what to return or raise."""
     outcome: Outcome | None = None
+    is_rolled_back: bool = False
+
+
+_making: ContextVar[Request | None] = ContextVar("making", default=None)
+"""The call whose body is running, or has started this task."""
 
 
 class Routine(Executor):
     def __init__(self, loop: asyncio.AbstractEventLoop, ctx: Context) -> None:
         self.ctx = cast(Context, _LiveContext(self, ctx.user))
         self.end: Outcome | None = None
-        self.is_replaying = False
+        self.is_replaying = self.has_given_its_key = False
         self._loop, self._step = loop, ctx
         self._mail: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._pending: list[Request] = []
@@ -95,9 +105,13 @@ class Routine(Executor):
         if self._is_closed:
             raise AgentflowError("This code's step has ended, so nothing that it wrote could be rolled back.")
         future: Future[Any] = Future()
+        making = _making.get()
 
         def job() -> None:
             if not future.set_running_or_notify_cancel():
+                return
+            if making and making.is_rolled_back:  # It would commit with whichever step comes next.
+                future.set_exception(AgentflowError("The call that started this task has failed, and was rolled back."))
                 return
             noted = dict(vars(SyncToAsync.threadlocal))
             try:
@@ -114,12 +128,15 @@ class Routine(Executor):
     async def _attempt(self, request: Request) -> Outcome:
         for variable, value in self._variables:
             variable.set(value)
+        making = _making.set(request)
         try:
             return Outcome(await request.body() if request.body else None)
         except asyncio.CancelledError:
             raise
         except BaseException as error:
             return Outcome(error=error)
+        finally:
+            _making.reset(making)
 
     async def _main(self, main: Callable[[], Awaitable[Any]]) -> None:
         _current.set(self)
@@ -175,6 +192,7 @@ class Routine(Executor):
         """Makes the call. The coroutine does not learn of the outcome until `answer`."""
         if request.body is None:
             return Outcome()
+        self.has_given_its_key = False
         self._loop.call_soon_threadsafe(request.orders.put_nowait, None)
         self._serve(lambda: request.outcome)
         return cast(Outcome, request.outcome)
@@ -183,7 +201,8 @@ class Routine(Executor):
         """Lets the coroutine go on. The entry that this returns would do so again."""
         if request in self._pending:
             self._pending.remove(request)
-        self._loop.call_soon_threadsafe(request.orders.put_nowait, outcome)
+        copy = Outcome(copied(outcome.value), outcome.error)  # A change in place would be made again by each replay.
+        self._loop.call_soon_threadsafe(request.orders.put_nowait, copy)
         if outcome.error:
             return {"key": request.key, "error": failures.dump(outcome.error)}
         if outcome.value is None:
@@ -247,4 +266,5 @@ class _LiveContext:
         self._routine, self.user = routine, user
 
     def __getattr__(self, name: str) -> Any:
+        self._routine.has_given_its_key |= name == "idempotency_key"
         return getattr(self._routine._step, name)

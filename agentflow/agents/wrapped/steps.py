@@ -1,6 +1,6 @@
 """A wrapped agent's steps. Each finds the coroutine where the run left it, makes one call, and says what comes next."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -18,7 +18,7 @@ from agentflow import END, AgentflowError, Context, StepTimeout
 from agentflow.agents import provider, wire
 from agentflow.agents.memory import unfinished_turns
 from agentflow.agents.messages import Message
-from agentflow.agents.wrapped import serving, transcript
+from agentflow.agents.wrapped import doubt, serving, transcript
 from agentflow.agents.wrapped.durability import Durability
 from agentflow.agents.wrapped.routine import Entry, Outcome, Request, Routine
 from agentflow.agents.wrapped.savepoint import Savepoint
@@ -65,7 +65,7 @@ def step(spec: Spec, node: str, state: State, ctx: Context) -> dict[str, Any]:
             _replay(turn, state, ctx)
         update = _Visit(turn, node, state).make()
     if update["_next"]["node"] in (MODEL, TOOL, OUTSIDE) and not turn.routine.end:
-        shelf.put(ctx.run_id, _head(spec, ctx, update["_next"], ahead=1), turn)
+        shelf.put(ctx.run_id, _head(spec, ctx, update["_next"], update["messages"]), turn)
     else:
         turn.close()
     return update
@@ -132,8 +132,11 @@ class _Visit:
             raise error
         result = outcome.value and outcome.value["result"]
         has_raised = bool(error) or (isinstance(result, dict) and result.get("kind") in _RAISED)
+        if has_raised and not error:
+            doubt.refuse_to_ask_again(request, result, used_its_key=routine.has_given_its_key)
         if has_raised and savepoint:
             savepoint.roll_back()
+            request.is_rolled_back = True
         self.entries.append(routine.answer(request, outcome))
         # A request that failed commits only with the fallback that answers, so a retry starts from the first model.
         if request.kind == self.node and not (error and self.node == MODEL):
@@ -159,6 +162,7 @@ class _Visit:
         place = self.state["_next"]
         messages = self.turn.messages[place["told"] :]
         kept = {"turn": place["turn"], "since": place["since"], "told": place["told"] + len(messages)}
+        heading |= {"begun": sorted(self.turn.begun)} if self.turn.begun else {}
         entries = [Sealed(entry) for entry in self.entries]
         return {"messages": messages, "_journal": entries, "_next": Sealed(kept, mark=uuid4().hex, **heading)}
 
@@ -202,9 +206,11 @@ async def _run(turn: Turn, turn_id: str, deps: Any, messages: list[Message], pat
     return result.output, stored, history
 
 
-def _head(spec: Spec, ctx: Any, place: Mapping[str, Any], *, ahead: int = 0) -> tuple[Any, ...]:
-    """A checkpoint has no id until it commits, so each writes a mark. An edit changes the visit, or one of the keys."""
-    return id(spec), place["mark"], ctx._visit.run.visit + ahead, [_plain(ctx).get(name) for name in spec.keys]
+def _head(spec: Spec, ctx: Any, place: Mapping[str, Any], added: Sequence[Message] = ()) -> tuple[Any, ...]:
+    """All that a replay rests on. A checkpoint has no id until it commits, so each writes a mark."""
+    values = _plain(ctx)
+    keys = [values.get(name) for name in (*spec.keys, "prompt", "_history")]
+    return id(spec), place["mark"], keys, [*values.get("messages", ()), *added]
 
 
 def _plain(ctx: Any) -> Mapping[str, Any]:

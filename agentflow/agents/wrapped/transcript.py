@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from pydantic_ai import CallDeferred, CallToolsNode, ModelRequestNode, ModelRetry, RunContext
+from pydantic_ai import ApprovalRequired, CallDeferred, CallToolsNode, ModelRequestNode, ModelRetry, RunContext
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
 from pydantic_ai.messages import (
     ModelMessage,
@@ -21,7 +21,7 @@ from pydantic_ai.messages import (
 from pydantic_ai.tools import DeferredToolRequests, DeferredToolResults
 
 from agentflow.agents import wire
-from agentflow.agents.messages import Call, Message, Status, as_text, feedback, result_of, storable
+from agentflow.agents.messages import Call, Message, Status, as_text, feedback, remarks, result_of, storable
 from agentflow.agents.window import Window
 from agentflow.agents.wrapped import deciding
 from agentflow.agents.wrapped.routine import Request
@@ -32,6 +32,7 @@ Patch = dict[str, Any]
 first `covers` of our `messages`, for as long as those have this `digest`."""
 
 _STATUSES: dict[str, Status] = {"success": "ok", "denied": "rejected", "retried": "invalid"}
+_CUTS: dict[str | None, str] = {"length": "at the length limit", "content_filter": "by a filter"}
 
 
 class Transcript(AbstractCapability[Any]):
@@ -40,7 +41,6 @@ class Transcript(AbstractCapability[Any]):
     def __init__(self, turn: Turn) -> None:
         self._turn = turn
         self._reply: ModelResponse | None = None
-        self._attempted: set[str] = set()
 
     def get_ordering(self) -> CapabilityOrdering:
         return CapabilityOrdering(position="outermost")
@@ -57,20 +57,29 @@ class Transcript(AbstractCapability[Any]):
         return node
 
     async def before_tool_validate(self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: Any, args: Any) -> Any:
-        if self._reply and self._reply.finish_reason == "length":  # Arguments that never arrived would be defaults.
-            raise ModelRetry(
-                "Your reply was cut off at the length limit, so this call did not run. Give a shorter one."
-            )
+        self._require_whole_reply()
         return args
+
+    async def before_output_process(self, ctx: RunContext[Any], *, output_context: Any, output: Any) -> Any:
+        if output_context.has_function or output_context.tool_call:
+            self._require_whole_reply()
+        return output
+
+    def _require_whole_reply(self) -> None:
+        """Arguments that never arrived would be defaults, and "Pay 100" may be the start of "Pay 1000"."""
+        if cause := self._reply and _CUTS.get(self._reply.finish_reason):
+            raise ModelRetry(f"Your reply was cut off {cause}, so this call did not run. Give a shorter one.")
 
     async def wrap_tool_execute(
         self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: Any, args: Any, handler: Any
     ) -> Any:
-        self._attempted.add(call.tool_call_id)
         try:
             result = await handler(args)
-        except CallDeferred:
-            if not ctx.tool_call_approved:
+        except ApprovalRequired:
+            raise
+        except Exception as error:
+            self._turn.begun.add(call.tool_call_id)
+            if not (isinstance(error, CallDeferred) and ctx.tool_call_approved):
                 raise
             result = await deciding.wait(self._turn, call)  # pydantic-ai asks its handlers only once about a call.
         returned = result if isinstance(result, ToolReturn) else ToolReturn(result)
@@ -78,15 +87,17 @@ class Transcript(AbstractCapability[Any]):
             part = ToolReturnPart(call.tool_name, returned.return_value, call.tool_call_id)
             self._turn.messages.append(result_of(deciding.call_of(call), "ok", _text(part)))
         decision = self._turn.approved.pop((call.tool_name, call.tool_call_id), None)
-        if remarks := decision and deciding.remarks(decision):
+        if notes := decision and remarks(decision["changed"], decision["comment"]):
+            notes = f"From the review of {call.tool_name} ({call.tool_call_id}): {notes}"  # It follows all the results.
             more = [returned.content] if isinstance(returned.content, str) else returned.content or []
-            return replace(returned, content=[*more, remarks] if more else remarks)
+            return replace(returned, content=[*more, notes] if more else notes)
         return result
 
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[Any], *, requests: DeferredToolRequests
     ) -> DeferredToolResults | None:
         """A tool that `approval` names goes to its review, whatever handler the agent has."""
+        self._turn.begun.update(call.tool_call_id for call in requests.calls)
         gated = [call for call in requests.approvals if call.tool_name in self._turn.spec.reviews]
         approvals = {call.tool_call_id: await deciding.ask(self._turn, ctx, call, requests) for call in gated}
         return requests.build_results(approvals=approvals, metadata=requests.metadata) if gated else None
@@ -97,7 +108,7 @@ class Transcript(AbstractCapability[Any]):
         message: Message = {**wire.to_message(reply), "cost": None if cost is None else f"{cost.normalize():f}"}
         turn.messages.append(message if turn.window == Window() else {**message, "window": asdict(turn.window)})
         turn.approved.clear()
-        self._attempted.clear()
+        turn.begun.clear()
 
     def note_request(self, request: ModelRequest) -> None:
         """What else the model is about to hear: results that no tool returned, and corrections."""
@@ -113,7 +124,7 @@ class Transcript(AbstractCapability[Any]):
                     messages.append(feedback(_words(content)))
             elif part.tool_call_id not in told:
                 status = _STATUSES.get(getattr(part, "outcome", "retried"), "failed")
-                status = "failed" if status == "invalid" and part.tool_call_id in self._attempted else status
+                status = "failed" if status == "invalid" and part.tool_call_id in self._turn.begun else status
                 call = Call(id=part.tool_call_id, name=part.tool_name, arguments="")
                 messages.append(result_of(call, status, _text(part)))
 

@@ -8,7 +8,8 @@ from dataclasses import replace
 import pytest
 from asgiref.sync import sync_to_async
 from django.db import IntegrityError, connection, transaction
-from pydantic_ai import Agent, BinaryContent, FunctionToolset, ModelRetry, RunContext, ToolReturn
+from pydantic import TypeAdapter
+from pydantic_ai import Agent, BinaryContent, FunctionToolset, ModelRetry, RunContext, Tool, ToolReturn
 from pydantic_ai.capabilities import Hooks, ModelFallback, ProcessHistory, UseThreadExecutor
 from pydantic_ai.exceptions import ModelHTTPError
 from pydantic_ai.models.fallback import FallbackModel
@@ -97,6 +98,24 @@ def test_a_tool_that_raises_rolls_back(kind):
     assert (run.status, run.error, booked()) == ("failed", "ValueError: No.", [1])
 
 
+def test_a_task_that_outlives_its_failed_tool_cannot_write():
+    go, tasks = asyncio.Event(), []
+
+    async def late():
+        await go.wait()
+        await sync_to_async(book)(5)
+
+    async def refuse() -> str:
+        tasks.append(asyncio.create_task(late()))
+        raise ModelRetry("No.")
+
+    async def look() -> str:
+        go.set()
+        return str(await asyncio.gather(*tasks, return_exceptions=True))
+
+    assert (answer(invoke(Script(call("refuse"), call("look"), "Sorry."), refuse, look)), booked()) == ("Sorry.", [])
+
+
 @pytest.mark.django_db(transaction=True)
 def test_a_tools_writes_go_with_a_checkpoint_that_does_not_commit():
     async def write() -> str:
@@ -169,6 +188,20 @@ def test_a_failed_tool_is_retried_under_its_key():
     assert keys[0] == keys[1] != keys[2]
     with pytest.raises(AgentflowError, match="only in an agent that from_pydantic"):
         context()
+
+
+@pytest.mark.parametrize("fault", [lambda: time.sleep(0.7), lambda: TypeAdapter(int).validate_python("?")])
+def test_a_call_in_doubt_is_not_handed_back_to_the_model_for_a_new_key(fault):
+    keys, faults = [], [fault]
+
+    def charge() -> str:
+        keys.append(context().idempotency_key)
+        return faults.pop()() if faults else "Charged."
+
+    model = Script(call("charge"), "Done.")
+    run = invoke(model, Tool(charge, timeout=0.5))
+    assert (run.status, "not known whether the call of charge" in run.error) == ("failed", True)
+    assert (answer(runs.advance(runs.retry(run))), model.heard(), keys[1]) == ("Done.", ["Charged."], keys[0])
 
 
 def test_after_a_deploy_no_call_takes_the_key_of_another_that_was_attempted():
@@ -325,3 +358,20 @@ def test_a_tool_that_hangs_is_timed_out_and_cancelled():
     run = runs.invoke(graph, {"prompt": "Go."})
     assert (run.status, run.node, run.error[:11], booked()) == ("failed", "tool", "StepTimeout", [])
     wait_until(lambda: cancelled)
+
+
+@pytest.mark.usefixtures("forgetful")
+def test_what_a_hook_changes_in_place_is_not_changed_again_by_a_replay():
+    hooks, asked = Hooks(), call("pay_all")
+    asked.args = {"cents": [2]}
+
+    @hooks.on.after_model_request
+    def to_cents(ctx, *, request_context, response):
+        for made in response.tool_calls:
+            made.args["cents"][0] *= 100
+        return response
+
+    def pay_all(cents: list[int]) -> str:
+        return pay(sum(cents))
+
+    assert (answer(invoke(Script(asked, "Paid."), pay_all, capabilities=[hooks])), booked()) == ("Paid.", [200])

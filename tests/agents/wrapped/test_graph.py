@@ -9,6 +9,7 @@ from django.urls import reverse
 from pydantic import BaseModel
 from pydantic_ai import Agent, ModelRetry, RunContext, TextOutput, Tool, ToolOutput, ToolReturn
 from pydantic_ai.capabilities import ProcessHistory
+from pydantic_ai.messages import ModelResponse, TextPart
 from pydantic_ai.tools import ToolDefinition
 from pydantic_ai.toolsets import ExternalToolset
 
@@ -74,6 +75,20 @@ def test_an_output_function_is_a_step_like_a_tool(form, monkeypatch):
     assert "Less." in model.heard()[0]
 
 
+@pytest.mark.parametrize(
+    ("form", "reason"), [(ToolOutput, "length"), (TextOutput, "length"), (TextOutput, "content_filter")]
+)
+def test_no_output_function_runs_from_a_cut_reply(form, reason):
+    def settle(text: str = "99") -> str:
+        return pay(int(text))
+
+    cut, whole = (
+        (call("final_result"), call("final_result", text="10")) if form is ToolOutput else (TextPart("1"), "10")
+    )
+    run = invoke(Script(ModelResponse([cut], finish_reason=reason), whole), output_type=form(settle))
+    assert (answer(run), booked()) == ("Paid 10.", [10])
+
+
 def test_dependencies_come_from_state_and_follow_an_edit():
     @dataclass
     class Deps:
@@ -111,6 +126,16 @@ def test_a_thread_keeps_pydantic_ais_own_history_until_its_messages_are_edited()
     runs.edit(second, {"messages": second.state["messages"][-2:]})
     runs.invoke(graph, {"prompt": "And?"}, thread="ada")
     assert sent(model) == ["Be brief.", "Again?", "Still.", "And?"]
+
+
+def test_an_edit_of_earlier_messages_reaches_a_coroutine_that_was_kept():
+    model = Script("Noted.", call("pay", amount=1), "Paid.")
+    graph = wrap(Agent(model, tools=[pay]), release=False)
+    runs.invoke(graph, {"prompt": "My PIN is 1234."}, thread="ada")
+    run = runs.invoke(graph, {"prompt": "Pay."}, thread="ada", pause_before=["tool"])
+    runs.edit(run, {"messages": run.state["messages"][2:]}, keep_key=True)
+    answer(runs.advance(runs.resume(run)))
+    assert sent(model) == ["Pay.", None, "Paid 1."]
 
 
 def test_instructions_are_not_stored_again_with_each_request():
@@ -167,10 +192,14 @@ def test_it_serves_as_a_tool_and_its_review_reaches_the_top():
     assert model.offered()["cashier"].description.endswith("It pays.")
 
 
-@pytest.mark.parametrize(("error", "status"), [(ValueError("No."), "completed"), (TimeoutError(), "failed")])
+@pytest.mark.parametrize(
+    ("error", "status"), [(ValueError("No."), "completed"), (TimeoutError(), "failed"), (None, "failed")]
+)
 def test_as_a_tool_it_reports_a_failure_unless_that_may_have_acted(error, status):
     def charge() -> str:
-        raise error
+        if error:
+            raise error
+        return object()
 
     model = Script(call("cashier", prompt="Pay."), "Sorry.")
     run = supervise(Agent(Script(call("pay", amount=1), call("charge")), name="cashier", tools=[pay, charge]), model)
@@ -232,6 +261,7 @@ def plain(**options):
         (plain(), {"approval": "managers"}, "approval takes a Review"),
         (plain(), {"approval": {"pya": Review("?")}}, "none of its tools. Did you mean 'pay'"),
         (plain(), {"approval": Review("Pay {sum}?")}, "unknown state key 'sum'"),
+        (plain(), {"state": Case, "approval": Review("?", edit=["account"])}, "edit only its tool's parameters"),
         (plain(), {"approval": Review("?", into="answer")}, "cannot have routes or into"),
         (plain(toolsets=[ExternalToolset([ToolDefinition(name="x")])]), {"approval": {"x": Review("?")}}, "outside"),
     ],

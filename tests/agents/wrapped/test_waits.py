@@ -5,13 +5,14 @@ from typing import TypedDict
 from uuid import uuid4
 
 import pytest
+from asgiref.sync import sync_to_async
 from pydantic import BaseModel, Field
 from pydantic_ai import Agent, ApprovalRequired, CallDeferred, DeferredToolRequests, FunctionToolset, RunContext, Tool
 from pydantic_ai.capabilities import HandleDeferredToolCalls, Hooks
 from pydantic_ai.tools import ToolDefinition
 from pydantic_ai.toolsets import ExternalToolset
 
-from agentflow import Conflict, InvalidAnswer, InvalidState, Review, reviews, runs
+from agentflow import Conflict, InvalidAnswer, InvalidState, Review, agents, register, reviews, runs
 from agentflow.testing import drain
 from tests.agents.scripts import Script, call
 from tests.agents.wrapped.helpers import answer, book, booked, invoke, pay, results, wrap
@@ -46,6 +47,7 @@ def test_a_reviewer_changes_a_call_and_the_model_is_told():
     assert (answer(run), booked()) == ("Paid $15.", [15])
     assert model.heard() == [
         "Paid 15.",
+        f"From the review of pay ({run.state['messages'][2]['call_id']}): "
         """The call ran with these arguments changed: {"amount":"15"}. The reviewer's comment: Our limit.""",
     ]
 
@@ -125,6 +127,21 @@ def test_a_deferred_call_waits_for_its_message():
     assert results(run) == [("export", "ok"), ("locate", "ok")]
 
 
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_deferred_call_is_remembered_when_its_turn_is_cancelled(is_nested):
+    def export() -> str:
+        book(1, "the job")
+        raise CallDeferred
+
+    graph = wrap(Agent(Script(call("export"), "It is under way."), tools=[export]), release=False)
+    if is_nested:
+        model = Script(call("clerk", prompt="Export."), "It is under way.")
+        graph = register(agents.Agent("boss", model, tools=[graph], release=False))
+    assert runs.invoke(graph, {"prompt": "Export."}, thread="ada").status == "waiting"
+    run = runs.invoke(graph, {"prompt": "Well?"}, thread="ada", if_busy="replace")
+    assert any(one["content"].endswith("did not finish, and may have acted.") for one in run.state["messages"])
+
+
 def test_a_tool_that_is_found_only_at_run_time_may_defer_too():
     toolsets, model = [lambda ctx: ExternalToolset([ToolDefinition(name="locate")])], Script(call("locate"), "Done.")
     run = invoke(model, toolsets=toolsets)
@@ -187,6 +204,24 @@ def test_a_review_may_name_the_agents_state_which_cannot_change_under_its_approv
         runs.fork(next(one for one in run.history() if one.node == "approval"), {"customer": "Eve"})
 
 
+def test_a_review_never_takes_a_key_of_state_for_an_argument_of_that_name():
+    agent = Agent(Script(call("pay", amount=500), "Paid."), toolsets=[lambda ctx: FunctionToolset([pay])])
+    review = Review("Pay ${amount}?", when=lambda amount: amount > 10)
+    graph = wrap(agent, state=TypedDict("Claim", {"amount": int}), approval={"pay": review})
+    run = runs.invoke(graph, {"prompt": "Pay.", "amount": 5})
+    assert (run.status, booked()) == ("failed", [])
+    assert "its review reads state's 'amount', not the call's" in run.error
+
+
+def test_a_review_shows_the_arguments_that_its_tool_does_not_name():
+    def send(amount: int, **more: str) -> str:
+        return pay(amount, more["to"])
+
+    run = invoke(Script(call("send", amount=1, to="Eve"), "Sent."), Tool(send, requires_approval=True))
+    assert run.pending.get().values == {"amount": 1, "arguments": {"amount": 1, "to": "Eve"}}
+    assert (answer(decide(run, changes={"amount": 2})), booked()) == ("Sent.", [2])
+
+
 def another_default(amount: Decimal, note: str = "bonus") -> str:
     return pay(amount, note)
 
@@ -241,3 +276,12 @@ def test_a_gate_that_a_deploy_adds_holds_back_a_call_that_was_already_chosen():
     wrap(Agent(model, tools=[GATED]))
     run = runs.advance(runs.resume(run))
     assert (run.pending.get().title, booked()) == ("Run pay?", [])
+
+
+def test_an_approval_is_not_spent_on_a_tool_that_every_replay_would_run():
+    async def send(amount: int) -> str:
+        return await sync_to_async(pay)(amount)
+
+    model = Script(call("send", amount=1), call("pay", amount=2), "Paid.")
+    run = decide(invoke(model, Tool(send, requires_approval=True, durable=False), GATED))
+    assert (run.status, booked(), "has durable=False" in run.error) == ("failed", [], True)
