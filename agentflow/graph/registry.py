@@ -16,6 +16,8 @@ GRAPHS: dict[str, Graph] = {}
 
 def register(graph: G) -> G:
     """Validates and freezes the graph and its subgraphs, and makes it startable."""
+    if not isinstance(graph, Graph):
+        raise InvalidGraph(f"register takes a Graph, not a {type(graph).__name__}. For an agent, use from_pydantic.")
     graph._plan.check_depth()
     faults = validation.faults(graph._plan) or [*schedule.input_faults(graph._plan), *_rival_limits(graph._plan)]
     if GRAPHS.get(graph.name, graph) is not graph:

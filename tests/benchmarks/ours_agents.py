@@ -36,8 +36,9 @@ agent = Agent(FunctionModel(reply), name="reader", tools=[read])
 
 
 def conversations(url):
-    db, free = connect(url), register(from_pydantic(agent))
-    priced = register(from_pydantic(agent, name="priced", price=(1, 10)))
+    unlimited = UsageLimits(request_limit=None)
+    db, free = connect(url), register(from_pydantic(agent, usage_limits=unlimited))
+    priced = register(from_pydantic(agent, name="priced", price=(1, 10), usage_limits=unlimited))
 
     def durably(graph, calls):
         before = scalar(db, STORED) or 0
@@ -46,7 +47,7 @@ def conversations(url):
         return wall, float(scalar(db, STORED) - before) / 1000
 
     def bare(calls):
-        wall, result = timed(loop.run, agent.run(str(calls), usage_limits=UsageLimits(request_limit=None)))
+        wall, result = timed(loop.run, agent.run(str(calls), usage_limits=unlimited))
         expect(result.output, f"Read {calls}.")
         return wall
 

@@ -28,13 +28,14 @@ def from_pydantic(
     approval: Review | Mapping[str, Review] | None = None,
     price: tuple[Any, Any] | None = None,
     limits: Iterable[Limit] = (),
+    usage_limits: Any = None,
     **graph_options: Any,
 ) -> Graph:
     """A graph that runs a `pydantic_ai.Agent` as it is. Each model request and each tool call is a checkpoint."""
     with needs_extra():
         from agentflow.agents.wrapped.graph import WrappedAgent, read_spec
 
-    return WrappedAgent(read_spec(agent, name, state, deps, approval, price, limits, graph_options))
+    return WrappedAgent(read_spec(agent, name, state, deps, approval, price, limits, usage_limits, graph_options))
 
 
 def __getattr__(name: str) -> Any:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, get_type_hints
 
+from pydantic_ai import UsageLimits
 from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.exceptions import UserError
 from typing_extensions import TypedDict, is_typeddict
@@ -39,7 +40,15 @@ _OWN_KEYS = {
 
 
 def read_spec(
-    agent: Any, name: Any, state: Any, deps: Any, approval: Any, price: Any, limits: Any, options: Mapping[str, Any]
+    agent: Any,
+    name: Any,
+    state: Any,
+    deps: Any,
+    approval: Any,
+    price: Any,
+    limits: Any,
+    usage_limits: Any,
+    options: Mapping[str, Any],
 ) -> Spec:
     if not isinstance(agent, AbstractAgent):
         raise InvalidGraph(f"from_pydantic takes a pydantic_ai.Agent, not {agent!r:.100}.")
@@ -50,6 +59,8 @@ def read_spec(
             Durability(name=name).for_agent(agent)
     except UserError as error:
         raise InvalidGraph(f"Agent {name!r} cannot run durably. {error}") from None
+    if not isinstance(usage_limits, UsageLimits | None):
+        raise InvalidGraph(f"Agent {name!r}: usage_limits takes a pydantic_ai.UsageLimits, not {usage_limits!r:.100}.")
     keys = _keys(name, state)
     if deps is not None and (not callable(deps) or is_async(deps)):
         raise InvalidGraph(f"Agent {name!r}: deps takes a sync function of state, which returns the dependencies.")
@@ -67,6 +78,7 @@ def read_spec(
         reviews=reviews,
         review=review,
         llm=Llm(price=read_price(price)).also_under(limits),
+        usage_limits=usage_limits,
         options=options,
     )
 

@@ -10,7 +10,7 @@ from uuid import uuid4
 
 from django.core.exceptions import ImproperlyConfigured
 from django.db import InterfaceError, OperationalError
-from pydantic_ai import Agent, UsageLimits
+from pydantic_ai import Agent
 from pydantic_ai.durable_exec import conversation_id_from_run_id
 from pydantic_ai.messages import ModelRequest
 
@@ -197,7 +197,7 @@ async def _run(turn: Turn, turn_id: str, deps: Any, messages: list[Message], pat
             run_id=turn_id,
             conversation_id=conversation_id_from_run_id(f"{spec.name}/{turn.routine.ctx.thread}"),
             capabilities=[notes, *([] if Durability.from_agent(agent) else [Durability(name=spec.name)])],
-            usage_limits=UsageLimits(request_limit=None),  # max_steps and the budget do that, and can be raised
+            usage_limits=spec.usage_limits,
             infer_name=False,
         )
     history = result.all_messages()

@@ -38,6 +38,7 @@ class Spec:
     review: Review | None
     """For any other tool that asks."""
     llm: Llm
+    usage_limits: Any
     options: Mapping[str, Any]
 
 

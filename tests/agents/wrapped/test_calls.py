@@ -9,13 +9,15 @@ import pytest
 from asgiref.sync import sync_to_async
 from django.db import IntegrityError, connection, transaction
 from pydantic import TypeAdapter
-from pydantic_ai import Agent, BinaryContent, FunctionToolset, ModelRetry, RunContext, Tool, ToolReturn
+from pydantic_ai import Agent, BinaryContent, FunctionToolset, ModelRetry, RunContext, Tool, ToolReturn, UsageLimits
 from pydantic_ai.capabilities import Hooks, ModelFallback, ProcessHistory, UseThreadExecutor
 from pydantic_ai.exceptions import ModelHTTPError
+from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
 from pydantic_ai.models.fallback import FallbackModel
+from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.toolsets import AbstractToolset
 
-from agentflow import AgentflowError, Interrupt, Retry, event_loop, runs
+from agentflow import AgentflowError, Interrupt, InvalidGraph, Retry, event_loop, register, runs
 from agentflow.agents import Durability, context
 from agentflow.agents.wrapped import shelf as shelves
 from agentflow.testing import drain
@@ -375,3 +377,19 @@ def test_what_a_hook_changes_in_place_is_not_changed_again_by_a_replay():
         return pay(sum(cents))
 
     assert (answer(invoke(Script(asked, "Paid."), pay_all, capabilities=[hooks])), booked()) == ("Paid.", [200])
+
+
+def test_a_model_that_loops_stops_where_pydantic_ai_would_and_goes_on_once_that_is_raised():
+    def ping() -> str:
+        return "pong"
+
+    def looping(messages, info):
+        return ModelResponse([ToolCallPart("ping", {}) if len(messages) < 102 else TextPart("Done.")])
+
+    agent = Agent(FunctionModel(looping), tools=[ping])
+    run = runs.invoke(wrap(agent), {"prompt": "Go."})
+    assert (run.status, steps(run).count("tool")) == ("failed", 50) and "UsageLimitExceeded" in run.error
+    wrap(agent, usage_limits=UsageLimits(request_limit=60))
+    assert answer(runs.advance(runs.retry(run))) == "Done."
+    with pytest.raises(InvalidGraph, match="from_pydantic"):
+        register(agent)
