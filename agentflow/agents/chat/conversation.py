@@ -10,17 +10,7 @@ from uuid import UUID
 from django.db import transaction
 from django.db.models import QuerySet
 
-from agentflow import (
-    AlreadyAnswered,
-    Conflict,
-    InvalidAnswer,
-    InvalidState,
-    NotAllowed,
-    ThreadBusy,
-    access,
-    reviews,
-    runs,
-)
+from agentflow import AlreadyAnswered, Conflict, InvalidAnswer, InvalidState, NotAllowed, access, reviews, runs
 from agentflow.agents.chat.asking import MOST_VERDICTS, Refusal, Said, Verdict, no_such_question
 from agentflow.agents.chat.standing import Standing, standing_of
 from agentflow.agents.chat.transcript import MODEL, Piece, Transcript
@@ -67,11 +57,7 @@ class Conversation:
                 raise Refusal(409, _FINAL)
             return turn.run, False
         try:
-            try:
-                run = self._start(said, "reject")
-            except ThreadBusy as busy:
-                self._give_up(busy.run)
-                run = self._start(said, "enqueue")  # behind its undoing, if it has any
+            run = self._start(said)
         except InvalidState as error:
             raise Refusal(400, f"The message cannot be stored. {error}") from None
         except Conflict:
@@ -116,15 +102,19 @@ class Conversation:
         prompt = transcript.prompt or dict(run._memo.input or ()).get("prompt") or run.state.get("prompt", "")
         return Turn(run, prompt, pieces, standing)
 
-    def _start(self, said: Said, if_busy: str) -> Run:
+    def _start(self, said: Said) -> Run:
         key = hashlib.sha256(f"{self.thread}:{said.id}".encode()).hexdigest()
+        options: dict[str, Any] = {"thread": self.thread, "by": self.user, "idempotency_key": key, "if_busy": "enqueue"}
+        # The verb holds the thread's lock until this ends, so no turn can change between its check and its cancelling.
         with transaction.atomic(using=alias()):
-            given = {"prompt": said.text}
-            run = runs.start(self.graph, given, thread=self.thread, by=self.user, idempotency_key=key, if_busy=if_busy)
+            run = runs.start(self.graph, {"prompt": said.text}, **options)
             # A deleted user's key can be given out again, and the agent would remember their words.
             others = Run.objects.filter(graph=self.graph, thread=self.thread, parent=None, released=False)
             if others.exclude(started_by=self.user.pk).exists():
                 raise Refusal(409, _STUCK)
+            if vars(run)["_created"]:
+                for ahead in list(access.neighbours(run).exclude(status="completed")):
+                    self._give_up(ahead)
         return run
 
     def _give_up(self, run: Run) -> None:
@@ -138,8 +128,7 @@ class Conversation:
             node = plan.nodes.get(name) if (plan := find_plan(run.graph, scope)) else None
             if node is None or not node.atomic:
                 raise Refusal(409, _STUCK)
-        with suppress(Conflict):  # a repeat of this request was first
-            runs.cancel(run, by=self.user)
+        runs.cancel(run, by=self.user)
 
     def _record(self, pending: PendingResponse, verdict: Verdict) -> bool:
         try:

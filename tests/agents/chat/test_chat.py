@@ -1,6 +1,7 @@
 """Both protocols and both kinds of agent, in this process."""
 
 import json
+from functools import partial
 from typing import TypedDict
 
 import pydantic_ai
@@ -20,6 +21,7 @@ from tests.agents.chat import flows, urls
 from tests.agents.chat.talking import Chat, Heard, message_body
 from tests.agents.scripts import Script, call
 from tests.bank.models import Account
+from tests.engine.tree.races.racing import race
 from tests.support.factories import SuperuserFactory, UserFactory
 
 pytestmark = [pytest.mark.django_db, pytest.mark.urls(urls.__name__)]
@@ -255,6 +257,32 @@ def test_a_sub_agents_question_is_put_on_the_call_that_led_to_it(serve):
     assert asked.of("tool-approval-request")[0]["toolCallId"] == made["toolCallId"]
     rest = Heard(chat.answer(asked.ticket, True)).finish()
     assert (rest.results, rest.text) == (["It is closed."], "Done.")
+
+
+def test_a_new_message_minds_every_failed_turn_or_ends_none(serve):
+    def pay() -> str:
+        raise TimeoutError
+
+    chat = serve(call("pay"), ValueError(), tools=[Tool(pay, atomic=False)])
+    chat.say("Pay")
+    runs.fork(Run.objects.get(parent=None).history()[0])
+    drain()
+    assert refusal(chat.send("Pay again"))[0] == 409
+    assert [run.status for run in Run.objects.filter(parent=None)] == ["failed", "failed"]
+
+
+@pytest.mark.postgres
+@pytest.mark.django_db(transaction=True)
+def test_a_failed_turn_is_either_retried_or_followed_by_one_message():
+    ada = UserFactory()
+    tabs = [Chat(ada, "own", "vercel") for _ in range(3)]
+    for chat in "abcd":
+        tabs[0].send("fail", chat=chat)
+        drain()
+        failed = Run.objects.get(status="failed")
+        retried, *sent = race(partial(runs.retry, failed), *(partial(tab.send, "Hi", chat=chat) for tab in tabs))
+        assert isinstance(retried, Run) + [response.status_code for response in sent].count(200) == 1
+        runs.cancel(Run.objects.get(status="queued"))
 
 
 @pytest.mark.parametrize(
