@@ -13,7 +13,8 @@ Messages are plain JSON, so history opens without pydantic-ai and outlives its c
      "replay": {...}}                                    # sometimes: reasoning and signatures, for the provider only
 
     {"role": "tool", "call_id": "c1", "name": "refund", "content": "Refunded.",
-     "status": "ok"}                                     # or "invalid", "rejected" or "failed"
+     "status": "ok",                                     # or "invalid", "rejected" or "failed"
+     "comment_at": 9}                                    # only when an approver's comment follows the result
 
     {"role": "feedback", "content": "Your reply was empty."}    # our own correction, sent in the user's voice
 
@@ -53,6 +54,7 @@ class Message(TypedDict, total=False):
     call_id: str
     name: str
     status: Status
+    comment_at: int
 
 
 class Outcome(TypedDict):

@@ -105,8 +105,10 @@ class BoundTool:
             who = "A reviewer rejected this call" if answer and answer.username else "This call was not approved"
             return {"_messages": [result_of(call, "rejected", f"{who}, so it did not run.{comment}")]}
         content = outcome["content"] if outcome["status"] == "ok" else f"The call failed. {outcome['content']}"
-        notes = f"{self._changes(state)}{comment}".strip()
-        return {"_messages": [result_of(call, outcome["status"], f"{content}\n\n{notes}" if notes else content)]}
+        changes = self._changes(state)
+        content += f"\n\n{changes}" if changes else ""
+        result = result_of(call, outcome["status"], content + (comment if changes else comment.replace(" ", "\n\n", 1)))
+        return {"_messages": [{**result, "comment_at": len(content)} if comment else result]}
 
     def _changes(self, state: Mapping[str, Any]) -> str:
         """The model must not go on to tell the user of the amount that it asked for."""

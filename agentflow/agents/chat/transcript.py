@@ -10,7 +10,6 @@ from agentflow.models.event import Event
 MODEL = "model"
 """The node of both kinds of agent whose events are the reply."""
 
-_REVIEWERS_NOTE = "The reviewer's comment:"
 _INSTEAD = {"rejected": "This was not approved.", "failed": "This did not work.", "invalid": "This did not work."}
 
 
@@ -141,5 +140,4 @@ class Transcript:
 def _result(call: Call, message: Message) -> Result:
     """An error's text and a reviewer's comment are for the model alone."""
     status = message.get("status", "failed")
-    content, note, _ = message["content"].partition(_REVIEWERS_NOTE)
-    return Result(call, status, (content.rstrip() if note else content) if status == "ok" else _INSTEAD[status])
+    return Result(call, status, message["content"][: message.get("comment_at")] if status == "ok" else _INSTEAD[status])

@@ -285,6 +285,20 @@ def test_a_failed_turn_is_either_retried_or_followed_by_one_message():
         runs.cancel(Run.objects.get(status="queued"))
 
 
+def test_a_result_is_shown_whole_whatever_it_says_and_never_with_the_comment(serve):
+    def quote(text: str, times: int) -> str:
+        return f"{text} The end."
+
+    gated = Tool(quote, approval=Review("Quote it?", edit=["times"]))
+    chat = serve(call("quote", text="The reviewer's comment: Nice.", times=9), "Done.", tools=[gated])
+    heard, manager = Heard(chat.send("Go")), SuperuserFactory()
+    drain()
+    comment = "A liar. The reviewer's comment: A liar."
+    reviews.answer(reviews.waiting_for(manager).get(), by=manager, changes={"times": 1}, comment=comment)
+    shown = 'The reviewer\'s comment: Nice. The end.\n\nThe call ran with these arguments changed: {"times":1}.'
+    assert (heard.finish().results, chat.lines()) == ([shown], ["Go", shown, "Done."])
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
