@@ -63,11 +63,16 @@ def standing_of(run: Run, user: Any, open_calls: dict[str, Call], position: int)
 
 def _call_behind(asker: Run, open_calls: dict[str, Call]) -> Call | None:
     """The agent's own call that led to a question, which a sub-agent's tool may have asked."""
-    run: Run | None = asker
-    while run:
-        call = run.head._plain_state().get("_call") if run.head else None
-        if call and open_calls.get(call["id"], {"name": None})["name"] == call["name"]:
-            return open_calls[call["id"]]
-        run = run.parent
-    # An agent that makes its calls in order, in its own run, is at the first that has no result.
-    return next(iter(open_calls.values()), None) if asker.parent_id is None else None
+    if asker.parent_id is None:  # An agent made by `from_pydantic` runs its tools in its own run.
+        place, calls = _state(asker).get("_next", {}), list(open_calls.values())
+        # After its reviews, `_next` names the last call that was reviewed, and the first is the one that runs.
+        key = "" if "call" in place else place.get("key", "")
+        return next((call for call in calls if key.endswith(f"({call['id']})")), calls[0] if calls else None)
+    run, outermost = asker, None  # A sub-agent's calls may have the same ids as the agent's.
+    while run.parent:
+        run, outermost = run.parent, _state(run).get("_call") or outermost
+    return open_calls.get(outermost["id"]) if outermost else None
+
+
+def _state(run: Run) -> dict[str, Any]:
+    return run.head._plain_state() if run.head else {}

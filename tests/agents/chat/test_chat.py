@@ -63,6 +63,11 @@ def refusal(response):
     return response.status_code, response.content.decode()
 
 
+def tools_asked_about(heard):
+    names = {made["toolCallId"]: made["toolName"] for made in heard.of("tool-input-start")}
+    return [names[asked["toolCallId"]] for asked in heard.of("tool-approval-request")]
+
+
 def test_text_reasoning_calls_and_results_stream_and_are_remembered(chat):
     thought, looked = chat.say("think"), chat.say("balance ada")
     assert (thought.reasoning, thought.text, thought.status["state"]) == ("Let me see.", "I have thought.", "done")
@@ -297,6 +302,27 @@ def test_a_result_is_shown_whole_whatever_it_says_and_never_with_the_comment(ser
     reviews.answer(reviews.waiting_for(manager).get(), by=manager, changes={"times": 1}, comment=comment)
     shown = 'The reviewer\'s comment: Nice. The end.\n\nThe call ran with these arguments changed: {"times":1}.'
     assert (heard.finish().results, chat.lines()) == ([shown], ["Go", shown, "Done."])
+
+
+def test_a_wrapped_tools_question_is_not_put_on_an_earlier_call(serve):
+    def close() -> str:
+        context().ask("sure", Review("Are you sure?", assign=context().user))
+        return "Closed."
+
+    model = Script([call("balance", nonsense=1), call("close")])
+    theirs = pydantic_ai.Agent(model, name="served", tools=[flows.balance, close])
+    assert tools_asked_about(serve(agent=from_pydantic(theirs, release=False)).say("Go")) == ["close"]
+
+
+def test_a_sub_agents_question_is_not_put_on_another_call_with_the_same_id(serve):
+    def confirming(name):
+        return ToolCallPart("confirm", {"name": name}, "call-1")
+
+    tool = Tool(flows.confirm, approval=flows.REVIEWS["confirm"])
+    clerk = Agent("clerk", Script(confirming("ada")), tools=[tool])
+    chat = serve([call("clerk", prompt="Do it."), confirming("bob")], tools=[clerk, tool])
+    UserFactory(username="bob")
+    assert tools_asked_about(chat.say("Go")) == ["clerk"]
 
 
 @pytest.mark.parametrize(
