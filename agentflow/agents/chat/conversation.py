@@ -13,7 +13,7 @@ from django.db.models import QuerySet
 from agentflow import AlreadyAnswered, Conflict, InvalidAnswer, InvalidState, NotAllowed, access, reviews, runs
 from agentflow.agents.chat.asking import MOST_VERDICTS, Refusal, Said, Verdict, no_such_question
 from agentflow.agents.chat.standing import Standing, standing_of
-from agentflow.agents.chat.transcript import MODEL, Piece, Transcript
+from agentflow.agents.chat.transcript import MODEL, Piece, Transcript, inherited
 from agentflow.graph.registry import find_plan
 from agentflow.models import Checkpoint, PendingResponse, Run
 from agentflow.models.base import alias
@@ -94,7 +94,8 @@ class Conversation:
 
     def _turn(self, run: Run, log: list[Checkpoint]) -> Turn:
         transcript = Transcript()
-        pieces = transcript.read(_step_event(checkpoint) for checkpoint in log if (checkpoint.seq or 0) <= run.seq)
+        steps = (_step_event(checkpoint) for checkpoint in log if (checkpoint.seq or 0) <= run.seq)
+        pieces = transcript.read([*inherited(run), *steps])
         standing = standing_of(run, self.user, transcript.open_calls, run.seq)
         if standing.state == "failed":
             pieces += transcript.abandon_calls()

@@ -10,7 +10,7 @@ from django.http import HttpRequest
 from agentflow.agents.chat.conversation import Conversation
 from agentflow.agents.chat.protocol import Protocol
 from agentflow.agents.chat.standing import WORKING, Standing, standing_of
-from agentflow.agents.chat.transcript import Transcript, Words
+from agentflow.agents.chat.transcript import Transcript, Words, inherited
 from agentflow.models import Run
 from agentflow.models.event import Event, read_events
 from agentflow.streaming.poller import Batch
@@ -60,7 +60,7 @@ class Reply(Stream):
         return self._protocol.encode(self._protocol.end(self._standing))
 
     def _log_so_far(self) -> tuple[list[Event], bool]:
-        log: list[Event] = []
+        log = inherited(self.run)
         while True:
             after = self.position
             events, self.position, at_rest = read_events(self.run, after, _PAGE)

@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from agentflow.agents.messages import Call, Message
+from agentflow.agents.recap import rounds_in
+from agentflow.graph.codec import dumps
+from agentflow.models import Run
 from agentflow.models.event import Event
 
 MODEL = "model"
@@ -135,6 +138,19 @@ class Transcript:
             self.open_calls[call["id"]] = call
             self._pieces.append(Called(call))
         self._draft = None
+
+
+def inherited(run: Run) -> list[Event]:
+    """What goes before a fork's log: the calls that were open where it began, whose questions and results follow."""
+    first = None if run.fork_label == "a" else run.checkpoints.defer("snapshot").order_by("id").first()
+    rounds = rounds_in(first._plain_state().get("messages", [])) if first else []
+    if not rounds:
+        return []
+    reply, *results = rounds[-1]
+    answered = {result.get("call_id") for result in results}
+    calls = [call for call in reply["tool_calls"] if call["id"] not in answered]
+    update = {"messages": [{"role": "assistant", "content": "", "tool_calls": calls}]}
+    return [Event(seq=1, kind="step", path=MODEL, payload=dumps({"update": update}))] if calls else []
 
 
 def _result(call: Call, message: Message) -> Result:

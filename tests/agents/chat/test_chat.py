@@ -325,6 +325,17 @@ def test_a_sub_agents_question_is_not_put_on_another_call_with_the_same_id(serve
     assert tools_asked_about(chat.say("Go")) == ["clerk"]
 
 
+def test_a_fork_from_before_the_users_review_asks_them_again(chat):
+    chat.say("confirm ada")
+    source = runs.cancel(Run.objects.get(parent=None))
+    runs.fork(next(point for point in source.history() if point.node == "model"))
+    drain()
+    asked = Heard(chat.resume()).until("asking")
+    assert chat.history()["questions"] == asked.status["questions"]
+    assert Heard(chat.answer(asked.ticket, True)).finish().results == ["Confirmed."]
+    assert chat.lines()[-3:] == ["confirm ada", "Confirmed.", "That is settled."]
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
