@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self, TypeVar
 from uuid import UUID
 
-from django.core.exceptions import RequestDataTooBig
+from django.conf import settings
 from django.http import HttpRequest
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic.alias_generators import to_camel
@@ -89,15 +89,11 @@ def chat_id(given: str | None) -> str:
 def body_of(request: HttpRequest) -> bytes:
     if request.content_type != "application/json":  # which another site's form cannot send
         raise Refusal(415, "Send the request as application/json.")
-    length = request.headers.get("Content-Length") or "0"
-    if not re.fullmatch(r"[0-9]{1,20}", length):
-        raise Refusal(400, "Content-Length is not a number.")
-    try:
-        if int(length) > MOST_BYTES or len(request.body) > MOST_BYTES:
-            raise RequestDataTooBig
-        return request.body
-    except RequestDataTooBig:
-        raise Refusal(413, "The request is too large. Send only the newest message, or start a new chat.") from None
+    most = min(settings.DATA_UPLOAD_MAX_MEMORY_SIZE or MOST_BYTES, MOST_BYTES)
+    body = request.read(most + 1)  # A body that comes in chunks has no Content-Length to go by.
+    if len(body) > most:
+        raise Refusal(413, "The request is too large. Send only the newest message, or start a new chat.")
+    return body
 
 
 def parsed(body: bytes) -> Any:

@@ -1,5 +1,6 @@
 """Both protocols and both kinds of agent, in this process."""
 
+import io
 import json
 from functools import partial
 from typing import TypedDict
@@ -7,6 +8,7 @@ from typing import TypedDict
 import pydantic_ai
 import pytest
 from django.core.exceptions import ImproperlyConfigured
+from django.core.handlers.asgi import ASGIRequest
 from django.test import Client
 from django.urls import clear_url_caches, path
 from pydantic_ai.messages import ToolCallPart
@@ -334,6 +336,20 @@ def test_a_fork_from_before_the_users_review_asks_them_again(chat):
     assert chat.history()["questions"] == asked.status["questions"]
     assert Heard(chat.answer(asked.ticket, True)).finish().results == ["Confirmed."]
     assert chat.lines()[-3:] == ["confirm ada", "Confirmed.", "That is settled."]
+
+
+def test_a_body_of_unknown_length_is_not_read_past_the_limit(settings):
+    class Counted(io.BytesIO):
+        taken = 0
+
+        def read(self, *size):
+            self.taken += len(piece := super().read(*size))
+            return piece
+
+    settings.DATA_UPLOAD_MAX_MEMORY_SIZE, body = None, Counted(bytes(12 * 2**20))
+    scope = {"method": "POST", "path": "/", "headers": [(b"content-type", b"application/json")]}
+    response = ChatView.as_view(graph="chat_own")(ASGIRequest(scope, body))
+    assert (response.status_code, body.taken) == (413, 10 * 2**20 + 1)
 
 
 @pytest.mark.parametrize(
