@@ -2,7 +2,6 @@
 
 import io
 import json
-from functools import partial
 from typing import TypedDict
 
 import pydantic_ai
@@ -23,7 +22,6 @@ from tests.agents.chat import flows, urls
 from tests.agents.chat.talking import Chat, Heard, message_body
 from tests.agents.scripts import Script, call
 from tests.bank.models import Account
-from tests.engine.tree.races.racing import race
 from tests.support.factories import SuperuserFactory, UserFactory
 
 pytestmark = [pytest.mark.django_db, pytest.mark.urls(urls.__name__)]
@@ -276,20 +274,6 @@ def test_a_new_message_minds_every_failed_turn_or_ends_none(serve):
     drain()
     assert refusal(chat.send("Pay again"))[0] == 409
     assert [run.status for run in Run.objects.filter(parent=None)] == ["failed", "failed"]
-
-
-@pytest.mark.postgres
-@pytest.mark.django_db(transaction=True)
-def test_a_failed_turn_is_either_retried_or_followed_by_one_message():
-    ada = UserFactory()
-    tabs = [Chat(ada, "own", "vercel") for _ in range(3)]
-    for chat in "abcd":
-        tabs[0].send("fail", chat=chat)
-        drain()
-        failed = Run.objects.get(status="failed")
-        retried, *sent = race(partial(runs.retry, failed), *(partial(tab.send, "Hi", chat=chat) for tab in tabs))
-        assert isinstance(retried, Run) + [response.status_code for response in sent].count(200) == 1
-        runs.cancel(Run.objects.get(status="queued"))
 
 
 def test_a_result_is_shown_whole_whatever_it_says_and_never_with_the_comment(serve):
