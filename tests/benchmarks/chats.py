@@ -5,7 +5,7 @@
 The server is one uvicorn process behind GZipMiddleware, with ATOMIC_REQUESTS, on a throwaway PostgreSQL. The model
 gives its first token at once and its second much later, so all the time from the request to that token is ours.
 Then every chat sends a message at the same moment, and stays open until a manager's answer comes. The target for
-connections is the web server's. The cluster's follow its work and not the open chats, and are shown beside them.
+connections counts the web server's and the cluster's together.
 It exits with 1 if a target is missed.
 """
 
@@ -153,7 +153,7 @@ def main():
         figures = measure(url, options)
     print(json.dumps(figures, indent=2))
     is_slow = any(kind["median_ms"] > LONGEST_MEDIAN_MS for kind in figures["first_token"].values())
-    return is_slow or figures["open"]["peak_connections"] > MOST_CONNECTIONS
+    return is_slow or figures["open"]["peak_of_both"] > MOST_CONNECTIONS
 
 
 if __name__ == "__main__":
