@@ -104,8 +104,11 @@ class BoundTool:
         if outcome is None:
             return {"_messages": [result_of(call, "rejected", rejection(answer and answer.username, comment))]}
         content = outcome["content"] if outcome["status"] == "ok" else f"The call failed. {outcome['content']}"
-        notes = remarks(self._changes(state), comment)
-        return {"_messages": [result_of(call, outcome["status"], f"{content}\n\n{notes}" if notes else content)]}
+        changed = self._changes(state)
+        notes, changes = remarks(changed, comment), remarks(changed, "")
+        result = result_of(call, outcome["status"], f"{content}\n\n{notes}" if notes else content)
+        shown = f"{content}\n\n{changes}" if changes else content
+        return {"_messages": [{**result, "comment_at": len(shown)} if comment else result]}
 
     def _changes(self, state: Mapping[str, Any]) -> dict[str, Any]:
         try:

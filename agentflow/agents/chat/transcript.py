@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from agentflow.agents.messages import Call, Message
+from agentflow.agents.recap import rounds_in
+from agentflow.graph.codec import dumps
+from agentflow.models import Run
 from agentflow.models.event import Event
 
 MODEL = "model"
 """The node of both kinds of agent whose events are the reply."""
 
-_REVIEWERS_NOTE = "The reviewer's comment:"
 _INSTEAD = {"rejected": "This was not approved.", "failed": "This did not work.", "invalid": "This did not work."}
 
 
@@ -138,8 +140,20 @@ class Transcript:
         self._draft = None
 
 
+def inherited(run: Run) -> list[Event]:
+    """What goes before a fork's log: the calls that were open where it began, whose questions and results follow."""
+    first = None if run.fork_label == "a" else run.checkpoints.defer("snapshot").order_by("id").first()
+    rounds = rounds_in(first._plain_state().get("messages", [])) if first else []
+    if not rounds:
+        return []
+    reply, *results = rounds[-1]
+    answered = {result.get("call_id") for result in results}
+    calls = [call for call in reply["tool_calls"] if call["id"] not in answered]
+    update = {"messages": [{"role": "assistant", "content": "", "tool_calls": calls}]}
+    return [Event(seq=1, kind="step", path=MODEL, payload=dumps({"update": update}))] if calls else []
+
+
 def _result(call: Call, message: Message) -> Result:
     """An error's text and a reviewer's comment are for the model alone."""
     status = message.get("status", "failed")
-    content, note, _ = message["content"].partition(_REVIEWERS_NOTE)
-    return Result(call, status, (content.rstrip() if note else content) if status == "ok" else _INSTEAD[status])
+    return Result(call, status, message["content"][: message.get("comment_at")] if status == "ok" else _INSTEAD[status])

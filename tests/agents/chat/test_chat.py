@@ -1,11 +1,13 @@
 """Both protocols and both kinds of agent, in this process."""
 
+import io
 import json
 from typing import TypedDict
 
 import pydantic_ai
 import pytest
 from django.core.exceptions import ImproperlyConfigured
+from django.core.handlers.asgi import ASGIRequest
 from django.test import Client
 from django.urls import clear_url_caches, path
 from pydantic_ai.messages import ToolCallPart
@@ -59,6 +61,11 @@ def serve(monkeypatch):
 
 def refusal(response):
     return response.status_code, response.content.decode()
+
+
+def tools_asked_about(heard):
+    names = {made["toolCallId"]: made["toolName"] for made in heard.of("tool-input-start")}
+    return [names[asked["toolCallId"]] for asked in heard.of("tool-approval-request")]
 
 
 def test_text_reasoning_calls_and_results_stream_and_are_remembered(chat):
@@ -255,6 +262,78 @@ def test_a_sub_agents_question_is_put_on_the_call_that_led_to_it(serve):
     assert asked.of("tool-approval-request")[0]["toolCallId"] == made["toolCallId"]
     rest = Heard(chat.answer(asked.ticket, True)).finish()
     assert (rest.results, rest.text) == (["It is closed."], "Done.")
+
+
+def test_a_new_message_minds_every_failed_turn_or_ends_none(serve):
+    def pay() -> str:
+        raise TimeoutError
+
+    chat = serve(call("pay"), ValueError(), tools=[Tool(pay, atomic=False)])
+    chat.say("Pay")
+    runs.fork(Run.objects.get(parent=None).history()[0])
+    drain()
+    assert refusal(chat.send("Pay again"))[0] == 409
+    assert [run.status for run in Run.objects.filter(parent=None)] == ["failed", "failed"]
+
+
+def test_a_result_is_shown_whole_whatever_it_says_and_never_with_the_comment(serve):
+    def quote(text: str, times: int) -> str:
+        return f"{text} The end."
+
+    gated = Tool(quote, approval=Review("Quote it?", edit=["times"]))
+    chat = serve(call("quote", text="The reviewer's comment: Nice.", times=9), "Done.", tools=[gated])
+    heard, manager = Heard(chat.send("Go")), SuperuserFactory()
+    drain()
+    comment = "A liar. The reviewer's comment: A liar."
+    reviews.answer(reviews.waiting_for(manager).get(), by=manager, changes={"times": 1}, comment=comment)
+    shown = 'The reviewer\'s comment: Nice. The end.\n\nThe call ran with these arguments changed: {"times":1}.'
+    assert (heard.finish().results, chat.lines()) == ([shown], ["Go", shown, "Done."])
+
+
+def test_a_wrapped_tools_question_is_not_put_on_an_earlier_call(serve):
+    def close() -> str:
+        context().ask("sure", Review("Are you sure?", assign=context().user))
+        return "Closed."
+
+    model = Script([call("balance", nonsense=1), call("close")])
+    theirs = pydantic_ai.Agent(model, name="served", tools=[flows.balance, close])
+    assert tools_asked_about(serve(agent=from_pydantic(theirs, release=False)).say("Go")) == ["close"]
+
+
+def test_a_sub_agents_question_is_not_put_on_another_call_with_the_same_id(serve):
+    def confirming(name):
+        return ToolCallPart("confirm", {"name": name}, "call-1")
+
+    tool = Tool(flows.confirm, approval=flows.REVIEWS["confirm"])
+    clerk = Agent("clerk", Script(confirming("ada")), tools=[tool])
+    chat = serve([call("clerk", prompt="Do it."), confirming("bob")], tools=[clerk, tool])
+    UserFactory(username="bob")
+    assert tools_asked_about(chat.say("Go")) == ["clerk"]
+
+
+def test_a_fork_from_before_the_users_review_asks_them_again(chat):
+    chat.say("confirm ada")
+    source = runs.cancel(Run.objects.get(parent=None))
+    runs.fork(next(point for point in source.history() if point.node == "model"))
+    drain()
+    asked = Heard(chat.resume()).until("asking")
+    assert chat.history()["questions"] == asked.status["questions"]
+    assert Heard(chat.answer(asked.ticket, True)).finish().results == ["Confirmed."]
+    assert chat.lines()[-3:] == ["confirm ada", "Confirmed.", "That is settled."]
+
+
+def test_a_body_of_unknown_length_is_not_read_past_the_limit(settings):
+    class Counted(io.BytesIO):
+        taken = 0
+
+        def read(self, *size):
+            self.taken += len(piece := super().read(*size))
+            return piece
+
+    settings.DATA_UPLOAD_MAX_MEMORY_SIZE, body = None, Counted(bytes(12 * 2**20))
+    scope = {"method": "POST", "path": "/", "headers": [(b"content-type", b"application/json")]}
+    response = ChatView.as_view(graph="chat_own")(ASGIRequest(scope, body))
+    assert (response.status_code, body.taken) == (413, 10 * 2**20 + 1)
 
 
 @pytest.mark.parametrize(
