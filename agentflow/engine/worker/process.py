@@ -2,6 +2,7 @@
 
 import multiprocessing
 import sys
+import threading
 import time
 import traceback
 from contextlib import suppress
@@ -11,6 +12,7 @@ from typing import Any
 
 from django_q.cluster import Sentinel
 
+from agentflow.engine.queue import broker
 from agentflow.engine.worker.doorbell import RETRY_AFTER, Doorbell
 
 
@@ -40,6 +42,15 @@ def is_stopping() -> bool:
     return _Cluster.is_stopping
 
 
+def _without_the_timers_lock(task: Any) -> Any:
+    """A worker that is killed while it holds that lock stops its sentinel for good. Our tasks set no timer."""
+    timer = multiprocessing.current_process().timer  # type: ignore[attr-defined]
+    shared = vars(timer).setdefault("_shared_lock", timer._lock)
+    timer._lock = threading.RLock() if task != "STOP" and task["func"] == broker.TASK else shared
+    timer.acquire, timer.release = timer._lock.acquire, timer._lock.release
+    return task
+
+
 def _wait_without_the_lock(tasks: Any) -> None:
     """An idle worker holds the queue's lock while it waits. If it is killed, no worker ever gets another task."""
     take, doorbell = tasks.get, Doorbell()
@@ -58,4 +69,4 @@ def _wait_without_the_lock(tasks: Any) -> None:
                 sockets = doorbell.sockets()
                 wait([tasks._reader, *sockets], None if sockets else RETRY_AFTER)
 
-    tasks.get = get
+    tasks.get = lambda: _without_the_timers_lock(get())
