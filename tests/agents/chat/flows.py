@@ -30,7 +30,7 @@ def has_cue(name):
 
 
 def is_users(part):
-    return not part.content.startswith("The reviewer")
+    return not part.content.startswith("From the review of")
 
 
 async def reply(messages, info):
