@@ -216,9 +216,24 @@ def _advise_on_seconds(value: object) -> str | None:
 
 
 def _advise_on_filter(value: object) -> str | None:
-    hint = "Give the dotted path of a function that takes a user and a queryset of runs."
+    return _unless_a_function(value, "Give the dotted path of a function that takes a user and a queryset of runs.")
+
+
+def _advise_on_notifiers(value: object) -> str | None:
+    hint = "Give a list of dotted paths, each of a function that takes a notice."
+    if not isinstance(value, list | tuple):
+        return hint
+    return next(filter(None, (_unless_a_function(path, hint) for path in value)), None)
+
+
+def _advise_on_storage(value: object) -> str | None:
+    is_known = isinstance(value, str) and value in settings.STORAGES
+    return None if is_known else f"Give an alias in STORAGES: {', '.join(settings.STORAGES)}."
+
+
+def _unless_a_function(path: object, hint: str) -> str | None:
     try:
-        return None if isinstance(value, str) and callable(import_string(value)) else hint
+        return None if isinstance(path, str) and callable(import_string(path)) else hint
     except ImportError as error:
         return f"{hint} Importing it failed: {error}"
 
@@ -248,6 +263,9 @@ _ADVISERS: dict[str, Callable[[object], str | None]] = {
     "MAX_BRANCHES": _advise_on_count,
     "MAX_MESSAGES": _advise_on_count,
     "MAX_DEPTH": _advise_on_count,
+    "MAX_FILE_BYTES": _advise_on_count,
+    "STORAGE": _advise_on_storage,
+    "NOTIFY": _advise_on_notifiers,
     "VISIBLE_RUNS": _advise_on_filter,
     "BASE_URL": _advise_on_url,
     "MODEL": _advise_on_model,
