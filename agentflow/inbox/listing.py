@@ -17,7 +17,7 @@ from django.views.decorators.http import require_safe
 from agentflow import access
 from agentflow.display import words
 from agentflow.graph.registry import GRAPHS
-from agentflow.inbox import question, sites
+from agentflow.inbox import frame, question
 from agentflow.models import PendingResponse, audience
 from agentflow.models.decision import Decision
 from agentflow.models.planner import along_indexes, looked_up
@@ -128,7 +128,7 @@ def _count_decided(user: Any) -> tuple[int, bool]:
     return len(found), False
 
 
-@sites.for_staff
+@frame.for_users
 @require_safe
 def inbox(request: HttpRequest) -> HttpResponse:
     tab = "decided" if request.GET.get("tab") == "decided" else "waiting"
@@ -173,4 +173,4 @@ def inbox(request: HttpRequest) -> HttpResponse:
         "query": query(request),
         "workflows": [(name, words.label(name)) for name in workflows],
     }
-    return sites.render(request, "agentflow/inbox.html", context)
+    return frame.render(request, "agentflow/inbox.html", context)

@@ -6,7 +6,6 @@ from typing import Any
 from uuid import UUID
 
 from django.contrib import messages
-from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect
 from django.urls import reverse
@@ -14,21 +13,20 @@ from django.utils.translation import gettext as _
 from django.views.decorators.http import require_http_methods
 
 from agentflow import access, reviews
-from agentflow.display import words
 from agentflow.display.values import moment
 from agentflow.errors import Conflict, InvalidAnswer, NotAllowed, _Misfit
 from agentflow.graph.registry import find_plan
 from agentflow.graph.review import Review
-from agentflow.inbox import listing, question, sites, undoing
+from agentflow.inbox import frame, listing, question, undoing
 from agentflow.inbox.fields import tidy
-from agentflow.inbox.forms import CommentForm, CustomAnswer, GeneratedAnswer, ReassignForm, report
+from agentflow.inbox.forms import CommentForm, CustomAnswer, GeneratedAnswer, report
 from agentflow.models import PendingResponse, Run, audience
 from agentflow.models.run import UNDO
 
 Editor = GeneratedAnswer | CustomAnswer
 
 
-@sites.for_staff
+@frame.for_users
 @require_http_methods(["GET", "HEAD", "POST"])
 def review(request: HttpRequest, pk: UUID) -> HttpResponse:
     visible = access.own_responses(request.user)
@@ -55,7 +53,7 @@ def review(request: HttpRequest, pk: UUID) -> HttpResponse:
         "next_url": reverse("agentflow:review", args=[following]) + listing.query(request) if following else "",
         "query": listing.query(request),
     }
-    return sites.render(request, "agentflow/review.html", context, 409 if is_post and not may_answer else 200)
+    return frame.render(request, "agentflow/review.html", context, 409 if is_post and not may_answer else 200)
 
 
 def _editor(request: HttpRequest, pending: PendingResponse) -> Editor | None:
@@ -141,26 +139,3 @@ def _typed(editor: Editor | None, comment: CommentForm) -> list[tuple[Any, str]]
         for field in fields
         if isinstance(field.data, str) and tidy(field.data) != tidy("" if field.initial is None else str(field.initial))
     ]
-
-
-@sites.for_staff
-@require_http_methods(["GET", "HEAD", "POST"])
-def reassign(request: HttpRequest, pk: UUID) -> HttpResponse:
-    if not access.may(request.user, "change_pendingresponse"):
-        raise PermissionDenied
-    pending = get_object_or_404(access.responses(request.user).exclude(kind="interrupt"), pk=pk)
-    # A title can hold the question's values.
-    may_read = access.may(request.user, "view_run") or access.own_responses(request.user).filter(pk=pk).exists()
-    name = pending.title if may_read else _("Question %s") % words.short_id(str(pk))
-    form = ReassignForm(request.POST if request.method == "POST" else None)
-    if form.is_valid():
-        try:
-            handed = reviews.reassign(pending, form.chosen(), by=request.user)
-        except (Conflict, InvalidAnswer) as error:
-            form.add_error(None, str(error))
-        else:
-            messages.success(request, _("Reassigned: %s") % name, fail_silently=True)
-            if shortage := question.shortage(handed):
-                messages.warning(request, shortage, fail_silently=True)
-            return redirect("agentflow:inbox")
-    return sites.render(request, "agentflow/reassign.html", {"title": _("Reassign"), "name": name, "form": form})

@@ -1,19 +1,13 @@
-"""Finds the admin site whose look, login and links the inbox borrows."""
+"""Finds the admin site, if there is one, that serves our admin pages and that the inbox links to."""
 
-from collections.abc import Callable
-from functools import wraps
 from typing import Any
 
 from django.contrib.admin.sites import AdminSite, all_sites
 from django.contrib.admin.utils import quote
-from django.contrib.auth.views import redirect_to_login
-from django.core.exceptions import PermissionDenied
 from django.db.models import Model
 from django.http import HttpRequest, HttpResponse
 from django.template.response import TemplateResponse
 from django.urls import NoReverseMatch, get_script_prefix, resolve, reverse
-from django.views.decorators.cache import never_cache
-from django.views.decorators.csrf import csrf_protect
 
 from agentflow.models import Run
 
@@ -54,26 +48,10 @@ def admin_link(request: HttpRequest, site: AdminSite | None, row: Model) -> str:
 
 
 def render(request: HttpRequest, template: str, context: dict[str, Any], status: int = 200) -> HttpResponse:
-    frame: dict[str, Any] = {"af_base": "agentflow/standalone.html"}
+    """One of our pages in the admin."""
+    frame: dict[str, Any] = {"af_base": "admin/base_site.html", "inbox_url": link("agentflow:inbox"), "subtitle": None}
     if site := site_for(request):
         request.current_app = site.name
-        frame = {**site.each_context(request), "af_base": "admin/base_site.html", "is_nav_sidebar_enabled": False}
+        frame = {**site.each_context(request), **frame, "is_nav_sidebar_enabled": False}
         frame["home_url"] = link(f"{site.name}:index")
-    frame |= {"inbox_url": link("agentflow:inbox"), "subtitle": None}
     return TemplateResponse(request, template, frame | context, status=status)
-
-
-def for_staff(view: Callable[..., HttpResponse]) -> Callable[..., HttpResponse]:
-    @wraps(view)
-    def guarded(request: HttpRequest, **arguments: Any) -> HttpResponse:
-        if request.user.is_active and getattr(request.user, "is_staff", False):
-            return view(request, **arguments)
-        site = site_for(request)
-        if site and not site.has_permission(request):
-            return redirect_to_login(request.get_full_path(), reverse(f"{site.name}:login"))
-        if request.user.is_authenticated:
-            raise PermissionDenied
-        return redirect_to_login(request.get_full_path())
-
-    guarded.login_required = False  # type: ignore[attr-defined]  # LoginRequiredMiddleware would pick another login
-    return never_cache(csrf_protect(guarded))

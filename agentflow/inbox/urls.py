@@ -1,9 +1,10 @@
 from django.urls import path
 
-from agentflow.inbox import listing, review
+from agentflow.inbox import guest, listing, reassigning, review
 
 urlpatterns = [
     path("", listing.inbox, name="inbox"),
+    path("guest/<str:pk>/", guest.review, name="guest"),
     path("<uuid:pk>/", review.review, name="review"),
-    path("<uuid:pk>/reassign/", review.reassign, name="reassign"),
+    path("<uuid:pk>/reassign/", reassigning.reassign, name="reassign"),
 ]

@@ -103,12 +103,13 @@ def test_markup_in_state_titles_and_names_stays_text_and_nothing_is_inline(clien
 
 
 @pytest.mark.urls("tests.admin.custom_urls")
-def test_a_custom_site_serves_the_pages_and_lends_the_inbox_its_login_and_name(client, run):
+def test_a_custom_site_serves_the_pages_and_lends_the_inbox_its_login(client, run):
     review = f"/flows/inbox/{run.pending.get().pk}/"
-    for url in (*row_pages(run), *LISTS, "/admin/", review):
+    for url in (*row_pages(run), *LISTS, "/admin/"):
         page = Page(client.get(url.replace("/admin/", "/office/"), follow=True))
         assert "Back office" in page.text("header")
-    assert f"/office/agentflow/run/{run.pk}/change/" in [link["href"] for link in page.all("a")]
+    links = {link["href"] for link in read(client, review).all("a")}
+    assert {"/office/", f"/office/agentflow/run/{run.pk}/change/"} <= links
     client.logout()
     assert client.get(review).url.startswith("/office/login/")
 

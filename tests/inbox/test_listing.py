@@ -135,12 +135,11 @@ def test_visible_runs_narrows_the_list_and_hides_the_review(client, manager, col
     assert client.post(f"{INBOX}{hidden.pk}/", {"decision": "approve"}).status_code == 404
 
 
-def test_only_staff_get_past_the_admins_login(client, db):
-    assert client.get(INBOX).url == f"/admin/login/?next={INBOX}"
+def test_a_user_who_is_not_staff_answers_what_is_put_to_them(client, db):
     pending = question(refunds(), 1)
     client.force_login(UserFactory(groups=["managers"]))
-    assert client.post(f"{INBOX}{pending.pk}/", {"decision": "approve"}).url.startswith("/admin/login/")
-    assert not pending.decisions.exists()
+    assert client.post(f"{INBOX}{pending.pk}/", {"decision": "approve"}).url == INBOX
+    assert pending.decisions.get().decision == "approve"
 
 
 def test_a_superuser_cannot_open_a_question_that_is_put_to_others(client, db):

@@ -10,7 +10,7 @@ from django.test import Client
 
 from agentflow import Escalate, Ref, reviews, runs, testing
 from agentflow.graph.registry import GRAPHS
-from agentflow.inbox.forms import ReassignForm
+from agentflow.inbox.reassigning import ReassignForm
 from tests.bank.models import Account, Ledger
 from tests.inbox.flows import Refund, ask, refunds
 from tests.inbox.reading import Page, read, typed

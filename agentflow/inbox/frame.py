@@ -1,0 +1,73 @@
+"""The inbox's own frame and front door, which need nothing from the admin."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import wraps
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from django.conf import global_settings, settings
+from django.contrib.auth.views import redirect_to_login
+from django.core.exceptions import PermissionDenied
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import resolve_url
+from django.template.response import TemplateResponse
+from django.urls import NoReverseMatch, Resolver404, get_script_prefix, resolve
+from django.utils.translation import get_language
+from django.views.decorators.cache import never_cache
+from django.views.decorators.csrf import csrf_protect
+
+from agentflow.inbox import sites
+
+TEMPLATE = "agentflow/standalone.html"
+
+
+def render(request: HttpRequest, template: str, context: dict[str, Any], status: int = 200) -> HttpResponse:
+    site = sites.site_for(request)
+    admin = site.name if site and site.has_permission(request) else ""
+    frame = {
+        "af_base": TEMPLATE,
+        "request": request,
+        "inbox_url": sites.link("agentflow:inbox"),
+        "username": request.user.get_username(),
+        "admin_url": admin and sites.link(f"{admin}:index"),
+        "logout_url": sites.link("logout") or (admin and sites.link(f"{admin}:logout")),
+    }
+    return TemplateResponse(request, template, frame | context, status=status)
+
+
+def for_users(view: Callable[..., HttpResponse]) -> Callable[..., HttpResponse]:
+    """Admits any active user. The view shows them only what is theirs."""
+
+    @wraps(view)
+    def guarded(request: HttpRequest, **arguments: Any) -> HttpResponse:
+        if not request.user.is_authenticated:
+            return redirect_to_login(request.get_full_path(), _login_url(request))
+        if not request.user.is_active:
+            raise PermissionDenied
+        return view(request, **arguments)
+
+    guarded.login_required = False  # type: ignore[attr-defined]  # LoginRequiredMiddleware may pick a dead login
+    return never_cache(csrf_protect(guarded))
+
+
+def _login_url(request: HttpRequest) -> str | None:
+    """The admin's login where LOGIN_URL leads nowhere. None stands for LOGIN_URL."""
+    site = None if _has_own_login() else sites.site_for(request)
+    return site and sites.link(f"{site.name}:login")
+
+
+def _has_own_login() -> bool:
+    try:
+        address = urlsplit(resolve_url(settings.LOGIN_URL))
+    except NoReverseMatch:
+        return False
+    if address.netloc:
+        return True
+    path = unquote(address.path).removeprefix(get_script_prefix()[:-1])
+    for candidate in (path, f"/{get_language()}{path}"):  # LocaleMiddleware redirects to the second
+        with suppress(Resolver404):
+            found = resolve(candidate)
+            # A CMS's catch-all pattern matches Django's default, and then answers 404.
+            return settings.LOGIN_URL != global_settings.LOGIN_URL or not (found.args or found.captured_kwargs)
+    return False
