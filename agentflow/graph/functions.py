@@ -59,8 +59,8 @@ def arguments(function: Function, state: Mapping[str, Any], ctx: object = None) 
 
 
 def evaluate(option: Any, state: Mapping[str, Any]) -> Any:
-    """The value of an option that is either a constant or a function of state."""
-    return host.call(option, **arguments(option, state)) if callable(option) else option
+    """The value of an option that is either a constant or a function of state. A visit's view brings a `ctx`."""
+    return host.call(option, **arguments(option, state, getattr(state, "ctx", None))) if callable(option) else option
 
 
 @contextmanager

@@ -95,7 +95,7 @@ def _node(plan: Plan, node: Node) -> Faults:
             if not isinstance(limit, Limit):
                 yield f"limits takes a list of Limit(...), not {limit!r:.100}."
             elif limit.key is not None:
-                yield from _function(plan, limit.key, f"the key of the limit {limit.name!r}")
+                yield from _function(plan, limit.key, f"the key of the limit {limit.name!r}", has_user=True)
     else:
         given = [
             option for option, default in {**_STEP_OPTIONS, "queue": ""}.items() if getattr(node, option) != default
@@ -150,14 +150,17 @@ def review_faults(plan: Plan, review: reviews.Review) -> Faults:
     yield from _keys(plan, [review.into] if review.into else [], "into")
     if review.into in plan.codec.stored and not plan.codec.faults and not _holds_answers(plan.codec.keys[review.into]):
         yield f"into names {review.into!r}, whose type must be Answer, or a list of them with append."
-    for audience in (review.assign, *(step.to for step in reviews.escalations(review))):
+    audiences = [review.assign, *(step.to for step in reviews.escalations(review))]
+    for audience in audiences:
         if not (audience is None or audience is False or callable(audience) or isinstance(audience, Iterable | Model)):
             yield f"it cannot be assigned to {audience!r}. Give a group's name, or a function of state."
     for text in reviews.texts(review):
         if not callable(text):
             yield from _keys(plan, placeholders(text), "a placeholder")
     for function in reviews.functions(review):
-        yield from _function(plan, function, "a function of the review")
+        # Not the others: in a `check` or a title, ctx.user would be taken for the reviewer.
+        has_user = any(function is audience for audience in audiences)
+        yield from _function(plan, function, "a function of the review", has_user=has_user)
     for option in ("when", "check"):
         if getattr(review, option) is not None and not callable(getattr(review, option)):
             yield f"{option} takes a function of state."
@@ -251,7 +254,7 @@ def _keys(plan: Plan, names: Iterable[str], option: str, *, stored: bool = True)
             yield f"{option} names {name!r}, which is Transient."
 
 
-def _function(plan: Plan, function: Any, what: str, *, is_step: bool = False) -> Faults:
+def _function(plan: Plan, function: Any, what: str, *, is_step: bool = False, has_user: bool = False) -> Faults:
     if not callable(function):
         yield f"{what} must be callable, not {type(function).__name__}."
         return
@@ -267,8 +270,8 @@ def _function(plan: Plan, function: Any, what: str, *, is_step: bool = False) ->
     if any(one.kind is one.POSITIONAL_ONLY and one.default is one.empty for one in declared):
         yield f"{what} gets its arguments by name, so none can be positional-only."
     for name, is_required in parameters(function).items():
-        if name == "ctx" and not is_step:
-            yield f"{what} cannot take ctx, which only steps get."
+        if name == "ctx" and not (is_step or has_user):
+            yield f"{what} cannot take ctx, which only steps get, and a review's assign and a limit's key."
         elif is_required and name not in ("state", "ctx") and name not in plan.codec.keys:
             yield f"{what} takes {name!r}, which is no state key. {_suggest(name, plan.codec.keys)}"
 

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+from django.contrib.auth import get_user_model
 from django.db import transaction
 
 from agentflow.conf import setting
@@ -22,6 +23,28 @@ from agentflow.models.run import ENTER, LEAVE, SPLIT
 
 
 @dataclass(frozen=True)
+class ContextOutsideAStep:
+    """The `ctx` of a review's `assign` and of a limit's `key`."""
+
+    _user_id: Any
+
+    @property
+    def user(self) -> Any:
+        pk = self._user_id
+        return None if pk is None else load_rows(get_user_model(), [pk]).get(pk)
+
+
+class _ViewOfRun(View):
+    def __init__(self, visit: "Visit", state: State) -> None:
+        super().__init__(visit.plan.codec, state, load_rows, clone=visit.plan.clone_state)
+        self._run = visit.run
+
+    @property
+    def ctx(self) -> ContextOutsideAStep:
+        return ContextOutsideAStep(self._run.started_by_id)
+
+
+@dataclass(frozen=True)
 class Visit:
     """A run, its code, and its state at the head."""
 
@@ -30,7 +53,7 @@ class Visit:
     frame: Frame
 
     def view(self, state: State | None = None) -> View:
-        return self.plan.view(state or self.frame.state, load_rows)
+        return _ViewOfRun(self, state or self.frame.state)
 
     def writer(self) -> Writer:
         return Writer(self.plan.codec, self.frame.state, load_rows)
