@@ -1,6 +1,6 @@
 """The AG-UI protocol. Its clients only POST, so they resume by sending their last request again."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 from uuid import uuid4
 
@@ -57,6 +57,7 @@ class AgUi(Protocol):
     def __init__(self) -> None:
         super().__init__()
         self.adapter = AGUIEventStream(run_id=str(uuid4()))
+        self._result: Any = None
 
     def read(self, body: Any) -> tuple[str, Said | list[Verdict]]:
         request = shaped(_Request, body, "The request")
@@ -92,6 +93,15 @@ class AgUi(Protocol):
 
     def restart(self) -> Any:
         return core.CustomEvent(name="restart", value={})
+
+    def output(self, value: Any) -> Iterable[Any]:
+        self._result = value
+        return ()
+
+    def end(self, standing: Standing) -> Iterator[Any]:
+        for event in super().end(standing):
+            is_last = isinstance(event, core.RunFinishedEvent)
+            yield event.model_copy(update={"result": self._result}) if is_last else event
 
     def pause(self, standing: Standing) -> Iterator[Any]:
         outcome = core.RunFinishedInterruptOutcome(interrupts=list(map(_interrupt, standing.questions)))

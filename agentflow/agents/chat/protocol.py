@@ -11,7 +11,7 @@ from pydantic_ai.ui import UIEventStream
 from agentflow.agents.chat.asking import Said, Verdict
 from agentflow.agents.chat.conversation import Conversation, Turn
 from agentflow.agents.chat.standing import Standing
-from agentflow.agents.chat.transcript import Called, Piece, Restart, Result, Step, Words
+from agentflow.agents.chat.transcript import Called, Output, Piece, Restart, Result, Step, Words
 from agentflow.agents.messages import Call
 from agentflow.models import Run
 
@@ -45,6 +45,10 @@ class Protocol(ABC):
     def restart(self) -> Any: ...
 
     @abstractmethod
+    def output(self, value: Any) -> Iterable[Any]:
+        """Hands over a typed answer."""
+
+    @abstractmethod
     def pause(self, standing: Standing) -> Iterator[Any]:
         """Ends the response with questions for the user."""
 
@@ -63,6 +67,8 @@ class Protocol(ABC):
                     yield from at_once(self.adapter.before_response())
                 case Restart():
                     yield self.restart()
+                case Output(value):
+                    yield from self.output(value)
                 case Called(call):
                     part = call_part(call)
                     yield from self._handle(native.PartStartEvent(index=0, part=part))

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
+
+from pydantic_core import from_json, to_json
 
 from agentflow.agents.messages import Call, Message
 from agentflow.agents.recap import rounds_in
@@ -44,7 +46,14 @@ class Result:
     content: str
 
 
-Piece = Step | Words | Restart | Called | Result
+@dataclass
+class Output:
+    """An answer that is not text, as JSON's values."""
+
+    value: Any
+
+
+Piece = Step | Words | Restart | Called | Result | Output
 
 
 @dataclass
@@ -64,6 +73,8 @@ class Transcript:
         self.open_calls: dict[str, Call] = {}
         self._draft: _Draft | None = None
         self._pieces: list[Piece] = []
+        self._last_words: str | None = None
+        """The text of the newest message, if that is a reply with no call."""
 
     def read(self, events: Iterable[Event]) -> list[Piece]:
         """The pieces that these events add. An attempt that fails within them leaves none."""
@@ -90,6 +101,8 @@ class Transcript:
                 self._draft.attempt = None  # the next may have the same number
         elif event.kind == "started":
             self.prompt = self.prompt or data["update"].get("prompt")
+        elif event.kind == "step" and "answer" in data["update"]:
+            self._answered(data["update"], is_models=event.path == MODEL)
         elif isinstance(messages := data.get("update", {}).get("messages"), list):
             self._committed(messages, is_models=event.path == MODEL)
 
@@ -118,17 +131,39 @@ class Transcript:
         if prompts and not is_models:
             self.prompt, messages = self.prompt or messages[prompts[-1]]["content"], messages[prompts[-1] :]
         for message in messages:
+            is_plain = message["role"] == "assistant" and not message.get("tool_calls")
+            self._last_words = message["content"] if is_plain else None
             if message["role"] == "assistant" and is_models:
                 self._replied(message)
             elif message["role"] == "tool" and (call := self.open_calls.pop(message.get("call_id", ""), None)):
                 self._pieces.append(_result(call, message))
+
+    def _answered(self, update: dict[str, Any], *, is_models: bool) -> None:
+        """The answer goes as text, which is all that a stock front end is sure to show, and a typed one as data too."""
+        encoded, messages = to_json(update["answer"], inf_nan_mode="null"), update.get("messages", [])
+        answer = from_json(encoded)  # without NaN, which a browser's parser refuses
+        is_text = isinstance(answer, str)
+        text = answer if is_text else encoded.decode()
+        replies = [message for message in messages if message["role"] == "assistant"]
+        if is_models and replies:  # Its calls ran no tool: they only carried the answer.
+            words, has_calls = replies[-1]["content"], bool(replies[-1].get("tool_calls"))
+            stands = bool(words.strip()) and (has_calls or not is_text)  # An output validator may have changed it.
+            self._replied({"role": "assistant", "content": words if stands or answer is None else text})
+            is_told = not (stands and has_calls)
+        else:
+            self._committed(messages, is_models=is_models)
+            is_told = self._last_words is not None and (not is_text or _same_words(self._last_words, text))
+        if answer is not None and not is_told:
+            self._replied({"role": "assistant", "content": text})
+        if answer is not None and not is_text:
+            self._pieces.append(Output(answer))
 
     def _replied(self, message: Message) -> None:
         draft, content = self._drafting(None), message["content"]
         said = "".join(draft.text)
         if content.startswith(said):
             content = content[len(said) :]
-        elif "".join(content.split()) == "".join(said.split()):  # its parts were joined with white space
+        elif _same_words(content, said):
             content = ""
         else:  # another model took over within the attempt
             self._start_over(draft, None)
@@ -138,6 +173,11 @@ class Transcript:
             self.open_calls[call["id"]] = call
             self._pieces.append(Called(call))
         self._draft = None
+
+
+def _same_words(one: str, other: str) -> bool:
+    """A reply's parts may have been joined with white space."""
+    return "".join(one.split()) == "".join(other.split())
 
 
 def inherited(run: Run) -> list[Event]:

@@ -16,7 +16,7 @@ from agentflow.agents.chat.asking import Refusal, Said, Shape, Ticket, Verdict, 
 from agentflow.agents.chat.conversation import Turn
 from agentflow.agents.chat.protocol import Protocol, at_once, call_part
 from agentflow.agents.chat.standing import Standing
-from agentflow.agents.chat.transcript import Called, Result, Step, Words
+from agentflow.agents.chat.transcript import Called, Output, Result, Step, Words
 from agentflow.models import Run
 
 
@@ -77,6 +77,9 @@ class Vercel(Protocol):
     def restart(self) -> Any:
         return DataChunk(type="data-restart", data={})
 
+    def output(self, value: Any) -> Iterator[Any]:
+        yield DataChunk(type="data-answer", data=value)
+
     def pause(self, standing: Standing) -> Iterator[Any]:
         for question in standing.questions:
             yield ToolApprovalRequestChunk(approval_id=str(question.ticket), tool_call_id=question.call["id"])
@@ -97,6 +100,8 @@ def _parts(turn: Turn) -> list[dict[str, Any]]:
                 parts.append({"type": "step-start"})
             case Words(kind, text):
                 parts.append({"type": kind, "text": text, "state": "done"})
+            case Output(value):
+                parts.append({"type": "data-answer", "data": value})
             case Called(call):
                 asked = {"toolCallId": call["id"], "input": call_part(call).args_as_dict()}
                 calls[call["id"]] = {"type": f"tool-{call['name']}", "state": "input-available", **asked}

@@ -3,10 +3,10 @@
 import asyncio
 import json
 import time
+from dataclasses import dataclass
 
 import pydantic_ai
 from asgiref.sync import sync_to_async
-from django.contrib.auth.models import User
 from django.db import connection
 from pydantic_ai.exceptions import ModelHTTPError
 from pydantic_ai.messages import ToolReturnPart, UserPromptPart
@@ -45,6 +45,8 @@ async def reply(messages, info):
     elif verb in {tool.name for tool in info.function_tools}:
         yield "One moment."
         yield {1: DeltaToolCall(verb, json.dumps({"name": name}), tool_call_id=f"call-{len(messages)}")}
+    elif info.output_tools:
+        yield {0: DeltaToolCall(info.output_tools[0].name, json.dumps({"city": name, "days": 3, "hotel": None}))}
     elif verb == "think":
         yield {0: DeltaThinkingPart(content="Let me ")}
         yield {0: DeltaThinkingPart(content="see.")}
@@ -75,7 +77,7 @@ def balance(name: str) -> str:
 
 
 def confirm(name: str) -> str:
-    """The named user approves it."""
+    """The chatting user approves it."""
     Account.objects.create(name=f"confirmed {name}")
     return "Confirmed."
 
@@ -91,9 +93,16 @@ def crash(name: str) -> str:
     raise ValueError(SECRET)
 
 
+@dataclass
+class Trip:
+    city: str
+    days: int
+    hotel: str | None
+
+
 model = FunctionModel(stream_function=reply, model_name="scripted")
 REVIEWS = {
-    "confirm": Review("Go ahead, {name}?", assign=lambda name: User.objects.filter(username=name)),
+    "confirm": Review("Go ahead, {name}?", assign=lambda ctx: ctx.user),
     "refund": Review("Is {name} a fraud?", assign="managers"),
 }
 OPTIONS = {"release": False, "retry": Retry(2, delay=0)}
@@ -103,4 +112,8 @@ theirs = pydantic_ai.Agent(model, name="chat_wrapped", tools=[balance, crash, co
 AGENTS = {
     "own": register(Agent("chat_own", model, tools=[balance, crash, *gated], **OPTIONS)),
     "wrapped": register(from_pydantic(theirs, approval=REVIEWS, **OPTIONS)),
+}
+TYPED = {
+    "own": register(Agent("trip_own", model, output=Trip, **OPTIONS)),
+    "wrapped": register(from_pydantic(pydantic_ai.Agent(model, name="trip_wrapped", output_type=Trip), **OPTIONS)),
 }

@@ -12,7 +12,7 @@ from django.test import Client
 from django.urls import clear_url_caches, path
 from pydantic_ai.messages import ToolCallPart
 
-from agentflow import Context, Graph, Review, register, reviews, runs
+from agentflow import Context, Graph, InvalidGraph, Recover, Review, register, reviews, runs
 from agentflow.agents import Agent, ChatView, Tool, context, from_pydantic
 from agentflow.agents.chat.transcript import Restart, Step, Transcript, Words
 from agentflow.models import Run
@@ -248,6 +248,68 @@ def test_a_wrapped_agents_tool_asks_the_chatting_user(serve):
     assert (rest.results, rest.text) == (["Closed."], "Done.")
 
 
+def test_a_tool_that_requires_approval_is_put_to_the_chatting_user_alone(serve):
+    tool = pydantic_ai.Tool(flows.confirm, requires_approval=True)
+    theirs = pydantic_ai.Agent(flows.model, name="served", tools=[tool])
+    chat = serve(agent=from_pydantic(theirs, approval=Review("Sure?", assign=lambda ctx: ctx.user), release=False))
+    asked = chat.say("confirm it")
+    assert tools_asked_about(asked) == ["confirm"]
+    assert not reviews.waiting_for(SuperuserFactory()).exists()
+    assert Heard(chat.answer(asked.ticket, True)).finish().results == ["Confirmed."]
+
+    with pytest.raises(InvalidGraph, match="cannot take ctx"):
+        register(from_pydantic(theirs, name="other", approval=Review("Sure?", check=lambda ctx: None)))
+
+
+def test_a_typed_answer_arrives_as_text_and_as_data_and_not_as_a_call(chat):
+    chat, trip = Chat(chat.user, f"typed/{chat.kind}", chat.protocol), {"city": "Oslo", "days": 3, "hotel": None}
+    for _ in range(2):  # the second leaves `answer` as it was
+        heard = chat.say("visit Oslo")
+        assert json.loads(heard.text) == trip
+        assert [one.get("data") or one["result"] for one in heard.of("data-answer", "RUN_FINISHED")] == [trip]
+    assert chat.lines() == ["visit Oslo", heard.text] * 2
+    assert "final_result" not in json.dumps([heard.chunks, chat.history()])
+
+
+def shout(words: str) -> str:
+    return words.upper()
+
+
+@pytest.mark.parametrize(
+    ("output", "reply", "lines", "data"),
+    [
+        (float, call("final_result", response="NaN"), [], []),
+        (list[int], call("final_result", response=[1]), ["[1]"], [[1]]),
+        (int, call("final_result", response=0), ["0"], [0]),
+        (pydantic_ai.ToolOutput(str), call("final_result", response="Hi"), ["Hi"], []),
+        (pydantic_ai.PromptedOutput(list[int]), '{"response": [1]}', ['{"response": [1]}'], [[1]]),
+        (shout, call("final_result", words="Hi"), ["Final result processed.", "HI"], []),
+        (pydantic_ai.TextOutput(shout), "Hi", ["Hi", "HI"], []),
+    ],
+)
+def test_each_kind_of_output_is_told_once(serve, output, reply, lines, data):
+    chat = serve(
+        agent=from_pydantic(pydantic_ai.Agent(Script(reply), name="served", output_type=output), release=False)
+    )
+    heard = chat.say("Go")
+    assert (heard.status["state"], chat.lines()[1:]) == ("done", lines)
+    assert [one["data"] for one in heard.of("data-answer")] == data
+
+
+def test_an_answer_is_shown_as_its_validator_left_it(serve):
+    theirs = pydantic_ai.Agent(flows.model, name="served")
+    theirs.output_validator(lambda text: text.replace("4242", "****"))
+    chat = serve(agent=from_pydantic(theirs, release=False))
+    chat.say("4242")
+    assert chat.lines() == ["4242", "You said: ****"]
+
+
+def test_an_answer_from_on_error_is_shown(serve):
+    sorry = Recover.result({"answer": "Please call us."})
+    chat = serve(agent=from_pydantic(flows.theirs, name="served", release=False, on_error=lambda failure: sorry))
+    assert chat.say("fail").text == "Please call us."
+
+
 def test_a_sub_agents_question_is_put_on_the_call_that_led_to_it(serve):
     def close(ctx: Context) -> str:
         ctx.emit("Private progress")
@@ -304,10 +366,11 @@ def test_a_sub_agents_question_is_not_put_on_another_call_with_the_same_id(serve
     def confirming(name):
         return ToolCallPart("confirm", {"name": name}, "call-1")
 
-    tool = Tool(flows.confirm, approval=flows.REVIEWS["confirm"])
+    tool = Tool(
+        flows.confirm, approval=Review("Sure?", assign=lambda name, ctx: ctx.user if name == "ada" else "others")
+    )
     clerk = Agent("clerk", Script(confirming("ada")), tools=[tool])
     chat = serve([call("clerk", prompt="Do it."), confirming("bob")], tools=[clerk, tool])
-    UserFactory(username="bob")
     assert tools_asked_about(chat.say("Go")) == ["clerk"]
 
 

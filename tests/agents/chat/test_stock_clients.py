@@ -95,4 +95,5 @@ def test_a_conversation_with_calls_approvals_drops_and_reloads(server, kind, scr
         [ticket] = send_together(url, session, message_body("vercel", "confirm ada"), "approvalId")
         assert send_together(url, session, answer_body("vercel", ticket, True), "output") == {"Confirmed."}
         assert (Run.objects.filter(parent=None).count(), acted.count()) == (17, 1)
+        converse(scripts / "typed.mjs", f"{web.url}/typed/{kind}", session, manager)
         assert "Traceback" not in web.output(), web.output()
