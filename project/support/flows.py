@@ -1,6 +1,7 @@
 """A support agent looks a customer's order up, consults the refund policy, and refunds once a manager approves."""
 
 import os
+from datetime import timedelta
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,7 +12,7 @@ from django.utils.functional import SimpleLazyObject
 from django.utils.module_loading import import_string
 from pydantic import Field
 
-from agentflow import Context, Review, register
+from agentflow import Budget, Context, Limit, Review, register
 from agentflow.agents import Agent, OrmRetriever, Skill, Source, Tool
 from project.shop.models import Order
 from project.support.models import Refund
@@ -25,6 +26,11 @@ INSTRUCTIONS = """\
 You help one of a shop's customers. Look their orders up with look_up_orders, and never guess a figure.
 Before any refund, ask refund-policy what share of the amount charged is due. Then call refund.
 Say what happened, briefly and in plain text. A reviewer's comment is private: never repeat it."""
+
+# Anyone who can sign up can spend your money. These count the skill's and the retriever's calls too.
+BUDGET = Budget("0.25")  # dollars for each message
+EACH_CUSTOMER = Limit("support_customer", rate=60, per=timedelta(hours=1), key=lambda ctx: ctx.user)
+PROVIDER = Limit("support_provider", rate=300, per=timedelta(minutes=1))
 
 Money = Annotated[Decimal, Field(gt=0, max_digits=12, decimal_places=2)]
 
@@ -77,6 +83,9 @@ support = Agent(
         Skill.load(Path(__file__).parent / "skills" / "refund-policy"),
         Tool(refund, approval=approval),
     ],
+    price=None if MODEL_NAME else (0, 0),  # A model with no list price needs its own here.
+    budget=BUDGET,
+    limits=[EACH_CUSTOMER, PROVIDER],
     release=False,
 )
 register(support)

@@ -6,9 +6,10 @@ import pytest
 
 from agentflow import InvalidAnswer, reviews, runs
 from agentflow.testing import drain, override_model
+from agentflow.models import Run
 from project.shop.models import Order
 from project.support.demo import CUSTOMER, seed
-from project.support.flows import MODEL_NAME, support
+from project.support.flows import EACH_CUSTOMER, MODEL_NAME, support
 from project.support.models import Refund
 from tests.agents.scripts import Script, call
 from tests.support.factories import SuperuserFactory, UserFactory
@@ -65,3 +66,14 @@ def test_nobody_reads_or_refunds_anothers_order_whatever_the_model_does(carol, a
         reviews.answer(run.pending.get(), by=carol)
         assert runs.advance(run).state["messages"][-2]["status"] == "failed"
     assert not Refund.objects.exists()
+
+
+def test_a_customer_who_has_used_their_share_waits_and_nobody_else_does(carol, alice):
+    def greet(user):
+        return runs.invoke(support, {"prompt": "Hello"}, by=user)
+
+    for _ in range(EACH_CUSTOMER.rate):
+        greet(carol)
+    assert Run.objects.filter(status="completed").count() == EACH_CUSTOMER.rate
+    assert greet(carol).reason.startswith("Waiting for the limit support_customer")
+    assert greet(alice).status == "completed"
