@@ -19,6 +19,7 @@ from agentflow.graph.annotations import Ref, Transient, append
 from agentflow.graph.budget import Budget
 from agentflow.graph.builder import Graph
 from agentflow.graph.context import Context, Interrupt
+from agentflow.graph.file import File
 from agentflow.graph.guest import Guest
 from agentflow.graph.limit import Limit
 from agentflow.graph.nodes import END, START
@@ -39,6 +40,7 @@ __all__ = [
     "ConflictingWrites",
     "Context",
     "Escalate",
+    "File",
     "Graph",
     "Guest",
     "Interrupt",

@@ -18,10 +18,13 @@ def append(old: list[T], new: list[T]) -> list[T]:
 
 @dataclass
 class Rows:
-    """Validation context: notes the rows that a value refers to, then supplies them once they are loaded."""
+    """Validation context: notes the rows and files that a value refers to, then supplies the rows once loaded."""
 
     wanted: dict[type[Model], set[Any]] = field(default_factory=dict)
     found: Mapping[type[Model], Mapping[Any, Model]] | None = None
+    files: dict[str, Any] = field(default_factory=dict)
+    offered: Mapping[str, Mapping[str, Any]] | None = None
+    """For JSON from outside: the only files that it may name, under "id" or "upload"."""
 
 
 class RefMarker:

@@ -5,12 +5,14 @@ import json
 import re
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
 from functools import cached_property
 from typing import Annotated, Any, NotRequired, Required, get_args, get_origin, get_type_hints
 
+from django.core.files import File as DjangoFile
 from django.db.models import Model
 from pydantic import BaseModel, ConfigDict, PydanticUndefinedAnnotation, TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
@@ -20,9 +22,13 @@ from typing_extensions import is_typeddict
 from agentflow.errors import InvalidState, _Misfit, _suggest
 from agentflow.graph import fail_fast
 from agentflow.graph.annotations import Rows, TransientMarker, append
+from agentflow.graph.file import MARK, File
 
 Load = Callable[[type[Model], Collection[Any]], Mapping[Any, Model]]
 """Fetches rows by primary key. It is passed in, so that this package makes no query of its own."""
+
+Keep = Callable[[Mapping[str, File]], object]
+"""Takes charge of a value's files, by id."""
 
 RESERVED = ("state", "ctx")
 MAX_NESTING = 150  # pydantic's parser stops at 200, and a stored value sits a few levels down
@@ -64,11 +70,12 @@ class Key:
     def _validator(self) -> SchemaValidator:
         return fail_fast.validator(self.adapter.core_schema, _CONFIG)
 
-    def encode(self, value: Any, load: Load | None) -> Any:
+    def encode(self, value: Any, load: Load | None, keep: Keep | None = None) -> Any:
         """The plain JSON for a value, which is sure to come back equal. With `load`, each `Ref` must exist."""
+        new = Rows() if self.has_files else None
         try:
             typed = self._validator.validate_python((value,))
-            text = self.adapter.dump_json(typed, round_trip=True, by_alias=True, warnings=False)
+            text = self.adapter.dump_json(typed, round_trip=True, by_alias=True, warnings=False, context=new)
             rows = Rows()
             back = self._validator.validate_json(text, context=rows, by_alias=True)
         except ValidationError as error:
@@ -87,6 +94,8 @@ class Key:
             raise self._invalid(f"it is nested more than {MAX_NESTING} levels deep")
         if rows.wanted and load:
             self._fetch(rows, load)
+        if new and rows.files:
+            self._keep({id: new.files.get(id, file) for id, file in rows.files.items()}, keep)
         return plain
 
     def decode(self, plain: Any, load: Load | None) -> Any:
@@ -102,14 +111,28 @@ class Key:
             return self._validator.validate_json(text, context=rows, by_alias=True)[0]
         return value
 
-    def parse(self, plain: Any) -> Any:
-        """A typed value from JSON that came from outside, ready to be given to a verb."""
+    def files(self, plain: Any) -> dict[str, File]:
+        """The files in a stored value, by id. What merely looks like one, in a part of another type, is none."""
+        rows = Rows()
+        if self.has_files:
+            with suppress(ValidationError):
+                self._validator.validate_json(dumps([plain]), context=rows, by_alias=True)
+        return rows.files
+
+    def parse(
+        self, plain: Any, held: Mapping[str, File] | None = None, uploads: Mapping[str, File] | None = None
+    ) -> Any:
+        """A typed value from JSON that came from outside, ready to be given to a verb.
+
+        It can name no file but those `held`, by id, and the `uploads`, by name.
+        """
         try:
             text = dumps([plain])
         except ValueError:  # a lone surrogate, or too deep: the slower way writes it, and validation says which
             text = json.dumps([plain])
         try:
-            return self._validator.validate_json(text, by_alias=True)[0]
+            context = Rows(offered={"upload": uploads or {}, "id": held or {}}) if self.has_files else None
+            return self._validator.validate_json(text, context=context, by_alias=True)[0]
         except ValidationError as error:
             raise self._invalid(_explain(error)) from None
 
@@ -133,6 +156,10 @@ class Key:
         return '"x-model"' in json.dumps(self.schema, default=str)
 
     @cached_property
+    def has_files(self) -> bool:
+        return f"{MARK!r}: True" in repr(self.adapter.core_schema)
+
+    @cached_property
     def _holds_decimals(self) -> bool:
         return "'decimal'" in repr(self.adapter.core_schema)
 
@@ -141,6 +168,15 @@ class Key:
         for model, pks in rows.wanted.items():
             if missing := pks - rows.found[model].keys():
                 raise self._invalid(f"{model._meta.label} {missing.pop()} does not exist")
+
+    def _keep(self, files: dict[str, File], keep: Keep | None) -> None:
+        if keep is None and not all(file._id for file in files.values()):
+            raise self._invalid("a new file cannot be stored here. Return it from a step, under a state key")
+        try:
+            if keep:
+                keep(files)
+        except InvalidState as error:
+            raise self._invalid(str(error).rstrip(".")) from None
 
     def _invalid(self, why: str) -> InvalidState:
         return InvalidState(f"Invalid value for {self.name!r}: {why}.", self.name)
@@ -172,6 +208,15 @@ class Codec:
     @cached_property
     def stored(self) -> dict[str, Key]:
         return {name: key for name, key in self.keys.items() if not key.transient}
+
+    @cached_property
+    def has_files(self) -> bool:
+        return any(key.has_files for key in self.stored.values())
+
+    def files(self, values: Mapping[str, Any]) -> dict[str, File]:
+        """The files in these stored values, by id."""
+        keys = (key for name, key in self.stored.items() if name in values)
+        return {id: file for key in keys for id, file in key.files(values[key.name]).items()}
 
     def schema(self, names: Iterable[str]) -> dict[str, Any]:
         """The JSON Schema of an object with these keys."""
@@ -241,7 +286,7 @@ def _explain(error: ValidationError) -> str:
 
 def _same(a: Any, b: Any) -> bool:
     """Equality, under which NaN equals NaN."""
-    if a == b:
+    if a == b or (isinstance(a, DjangoFile) and isinstance(b, File)):
         return True
     if type(a) is not type(b):
         return False

@@ -9,7 +9,8 @@ from pydantic_core import to_json
 from agentflow.errors import InvalidState, MissingInput, _Misfit
 from agentflow.graph import host
 from agentflow.graph.annotations import append
-from agentflow.graph.codec import Codec, Key, Load, dumps, loads
+from agentflow.graph.codec import Codec, Keep, Key, Load, dumps, loads
+from agentflow.graph.file import File
 
 
 @dataclass
@@ -31,9 +32,12 @@ class Delta:
     """In a join: the keys that a person, and not a step, was the last to set."""
     sources: dict[str, list[str]] = field(default_factory=dict)
     """In a child's first checkpoint: the parent's keys that each of its own was made from, or returns to."""
+    files: dict[str, File] = field(default_factory=dict)
+    """In the input of a run that does not exist yet: the files that it is to hold. This part is not stored."""
 
     def dumps(self) -> str:
-        return dumps({name: part for name, part in vars(self).items() if part or (name == "take" and part == {})})
+        parts = {**vars(self), "files": None}
+        return dumps({name: part for name, part in parts.items() if part or (name == "take" and part == {})})
 
     @classmethod
     def loads(cls, text: str) -> "Delta":
@@ -163,9 +167,10 @@ class _Absent(MissingInput, KeyError):
 class Writer:
     """Validates updates and replacements, and gathers them into one delta."""
 
-    def __init__(self, codec: Codec, state: State, load: Load | None) -> None:
+    def __init__(self, codec: Codec, state: State, load: Load | None, keep: Keep | None = None) -> None:
         self._codec, self._state, self._load = codec, state, load
         self._delta = Delta()
+        self.keep = keep or self._gather
         self._reduced: dict[str, Any] = {}
         self.transients: dict[str, Any] = {}
 
@@ -175,7 +180,7 @@ class Writer:
             if key.transient:
                 self.transients[key.name] = value
             else:
-                self.replay(key.name, key.encode(value, self._load))
+                self.replay(key.name, key.encode(value, self._load, self.keep))
         return self
 
     def replace(self, changes: Any) -> "Writer":
@@ -183,7 +188,7 @@ class Writer:
         for key, value in self._items(changes):
             if key.transient:
                 raise InvalidState(f"{key.name!r} is Transient, so only a step can set it.", key.name)
-            self.put(key.name, key.encode(value, self._load))
+            self.put(key.name, key.encode(value, self._load, self.keep))
         return self
 
     def put(self, name: str, plain: Any) -> None:
@@ -210,13 +215,13 @@ class Writer:
 
     def reduced_so_far(self) -> Delta:
         keys = self._codec.keys
-        return Delta(set={name: keys[name].encode(value, self._load) for name, value in self._reduced.items()})
+        return Delta(set={name: keys[name].encode(one, self._load, self.keep) for name, one in self._reduced.items()})
 
     def finish(self) -> Delta:
         delta = self._delta
         for name, value in self._reduced.items():
             key = self._codec.keys[name]
-            resolved = key.encode(value, self._load)
+            resolved = key.encode(value, self._load, self.keep)
             delta.set.pop(name, None)
             if (tail := _tail(self._state.values.get(name), resolved)) is not None:
                 delta.add[name] = tail
@@ -227,8 +232,13 @@ class Writer:
         for name in delta.add:
             key = self._codec.keys[name]
             if key.reducer is append and "maxItems" in key.schema:
-                key.parse(self._state.values.get(name, []) + delta.add[name])
+                whole = self._state.values.get(name, []) + delta.add[name]
+                key.parse(whole, {**key.files(self._state.values.get(name, [])), **key.files(delta.add[name])})
         return delta
+
+    def _gather(self, files: Mapping[str, File]) -> None:
+        for id, file in files.items():
+            self._delta.files.setdefault(id, file)  # a reducer sees it again, without its bytes
 
     def _items(self, given: Any) -> Iterator[tuple[Key, Any]]:
         if given is not None and not isinstance(given, Mapping):

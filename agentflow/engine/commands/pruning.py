@@ -8,6 +8,7 @@ from uuid import UUID
 from django.db.models import OuterRef, Q, Subquery
 
 from agentflow.engine import db
+from agentflow.engine.state import files
 from agentflow.engine.tree import effects
 from agentflow.models import Checkpoint, PendingResponse, Run, Tag
 from agentflow.models.assignee import Assignee
@@ -49,7 +50,7 @@ def prune(before: datetime, keep_tags: int, *, dry_run: bool) -> Iterator[int]:
         with along_indexes():
             rows = list(old.filter(after).values_list("created_at", "pk", "graph", "thread", "ancestor")[:BATCH])
         if not rows:
-            return
+            break
         after = Q(created_at__lte=rows[-1][0]) & (Q(created_at__lt=rows[-1][0]) | Q(pk__lt=rows[-1][1]))
         with db.writing(), along_indexes():
             # A fork locks its source too, so it is either seen below or finds the source gone.
@@ -61,10 +62,13 @@ def prune(before: datetime, keep_tags: int, *, dry_run: bool) -> Iterator[int]:
                 spared |= {row[1] for row in rows if row[4] and row[1] in doomed}
             else:
                 effects.keep_for_good(doomed)
+                files.forget(doomed)
                 for model, root in _TABLES:
                     rows_of = model.objects.filter(**{f"{root}__in": doomed})
                     rows_of._raw_delete(rows_of.db)
         yield len(doomed)
+    if not dry_run:
+        files.delete_leftovers()
 
 
 def _unneeded(newest_first: list[UUID], gone: set[UUID]) -> list[UUID]:

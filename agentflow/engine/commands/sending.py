@@ -8,10 +8,12 @@ from django.utils import timezone
 
 from agentflow.conf import setting
 from agentflow.engine import db
+from agentflow.engine.state import files
 from agentflow.engine.tree.transaction import lock_thread, locked
 from agentflow.engine.waits import messages
 from agentflow.errors import Conflict, InvalidState
-from agentflow.graph.codec import Key, dumps
+from agentflow.graph.codec import Keep, Key, dumps
+from agentflow.graph.file import File
 from agentflow.graph.plan import Plan
 from agentflow.models import Run
 from agentflow.models.base import load_rows
@@ -32,8 +34,10 @@ def send(top: Plan, thread: str, name: Any, value: Any, *, match: Any, idempoten
         if key and (first := Message.objects.filter(key=key).first()):
             return Run.objects.filter(pk=first.run_id).first() or first.family  # a fork may have been pruned
         # Only now, since the first delivery may have led to the deletion of a row that the value refers to.
-        stored = _checked_value(plan.codec.keys[node.action.into] if node.action.into else _ANY_JSON, value)
+        into, attached = plan.codec.keys[node.action.into] if node.action.into else _ANY_JSON, dict[str, File]()
+        stored = _checked_value(into, value, attached.update)
         family, recipients = _recipients(top.name, thread)
+        files.hold(family.pk, attached)
         among = messages.slots(top, path, text)
         message = Message(family=family, run=recipients[0], key=key, path=path, match=db.clean(text), slot=among[0])
         message.value, message.created_at = stored, timezone.now()
@@ -53,8 +57,8 @@ def _checked_match(path: str, match: Any) -> str:
     return text
 
 
-def _checked_value(key: Key, value: Any) -> str:
-    stored = dumps(key.encode(value, load_rows))
+def _checked_value(key: Key, value: Any, keep: Keep) -> str:
+    stored = dumps(key.encode(value, load_rows, keep))
     if len(stored.encode()) > (limit := setting("MAX_STATE_BYTES")):
         raise InvalidState(f"The message's value is past MAX_STATE_BYTES ({limit:,}).", key.name)
     return stored

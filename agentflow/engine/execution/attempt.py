@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from decimal import Decimal
 from functools import partial
@@ -122,7 +122,18 @@ class Attempt:
             self._connection = db.connection()
             with self._connection.execute_wrapper(self._refuse_once_paused), self._timed():
                 update = self._call(given)
-        return self._commit(host.call_as(f"the reducers or the route after {self._ctx.path!r}", self._draft, update))
+        draft = partial(host.call_as, f"the reducers or the route after {self._ctx.path!r}", self._draft, update)
+        if self._may_store_files(update):  # they must be held only if the checkpoint commits
+            self._lease.keep_connection()
+            self._transaction = StepTransaction(self.journal.hold)
+            return in_step_transaction(self._visit.run, self._transaction, draft, self._commit)
+        return self._commit(draft())
+
+    def _may_store_files(self, update: Any) -> bool:
+        codec = self._visit.plan.codec
+        if not (codec.has_files and isinstance(update, Mapping)):
+            return False
+        return any(key.has_files and name in update for name, key in codec.stored.items())
 
     def _put_in_doubt(self) -> None:
         """From here on the step may have acted, whatever becomes of this attempt."""

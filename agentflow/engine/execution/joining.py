@@ -115,7 +115,7 @@ def _merge_subgraph(visit: Visit, line: Line, writer: Writer) -> set[str]:
     def give(name: str, plain: Any) -> None:
         theirs, ours = child.codec.keys[name], plan.codec.keys[gives[name]]
         same = theirs.annotation == ours.annotation
-        writer.replay(ours.name, plain if same else ours.encode(theirs.decode(plain, None), load_rows))
+        writer.replay(ours.name, plain if same else ours.encode(theirs.decode(plain, None), load_rows, writer.keep))
 
     replaced: dict[str, Any] = {}
     for name, plain, _ in _writes(child, line):

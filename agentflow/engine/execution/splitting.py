@@ -61,8 +61,9 @@ def _branches(visit: Visit, chosen: tuple[str, ...]) -> Iterator[tuple[str, Delt
         yield from ((first, Delta()) for first in items)
         return
     [first], key = way.targets.values(), plan.codec.keys[way.item]
+    held = plan.codec.keys[way.over].files(items) if key.has_files else None
     for item in items:
-        key.parse(item)
+        key.parse(item, held)
         yield first, Delta(set={way.item: item}, sources={way.item: [way.over]})
 
 
@@ -101,7 +102,7 @@ def _taken(visit: Visit, node: Node) -> tuple[Delta, dict[str, Any]]:
         if key.transient:
             transients[name] = value
         else:
-            delta.set[name] = key.encode(value, load_rows)
+            delta.set[name] = key.encode(value, load_rows, visit.writer().keep)
     for name, given_to in visit.plan.gives(node).items():  # a change to it would reach that key too
         if take.get(name) != given_to:
             delta.sources.setdefault(name, []).append(given_to)

@@ -29,7 +29,8 @@ _TRY_LOCK = """SELECT CASE WHEN pg_try_advisory_xact_lock(%s)
 THEN EXISTS (SELECT FROM agentflow_run WHERE id = %s FOR NO KEY UPDATE SKIP LOCKED) END"""
 # A step that holds another thread's lock may be holding up a step that polls, which pg_locks does not show.
 _SHOULD_GIVE_WAY = """SELECT NOT EXISTS (SELECT FROM agentflow_run WHERE id = %s AND token = %s)
-OR EXISTS (SELECT FROM pg_locks WHERE CASE WHEN granted THEN %s AND locktype = 'advisory' AND pid = pg_backend_pid()
+OR EXISTS (SELECT FROM pg_locks WHERE CASE WHEN granted
+    THEN %s AND locktype = 'advisory' AND mode = 'ExclusiveLock' AND pid = pg_backend_pid()
     ELSE pg_backend_pid() = ANY(pg_blocking_pids(pid)) END)"""
 _PATIENCE = 0.25
 

@@ -70,8 +70,8 @@ def receive(visit: Visit, node: Node) -> Visit:
 def _taking(visit: Visit, node: Node, message: Message) -> Draft:
     writer = visit.writer()
     if into := node.action.into:
-        plain = loads(message.value)
-        visit.plan.codec.keys[into].parse(plain)  # a deploy may have changed the type since it was sent
+        plain, key = loads(message.value), visit.plan.codec.keys[into]
+        key.parse(plain, key.files(plain))  # a deploy may have changed the type since it was sent
         writer.replay(into, plain)
     delta = writer.finish()
     state = visits.changed(visit, delta)
