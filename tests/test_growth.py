@@ -1,6 +1,7 @@
 """What a page or a turn reads does not grow with history. GROWTH=200000 tries the lists at that size, and prints."""
 
 import os
+import time
 from datetime import timedelta
 
 import pytest
@@ -9,12 +10,13 @@ from django.utils import timezone
 
 from agentflow import END, START, Wait, reviews, runs
 from agentflow.engine.commands import pruning
+from agentflow.engine.queue.ready import Ready
 from agentflow.models import Checkpoint, PendingResponse, Run, Tag
 from agentflow.models.assignee import Assignee
 from agentflow.models.decision import Decision
 from tests.support.factories import StaffFactory, SuperuserFactory
 from tests.support.kit import ask, build, deploy, flow, node
-from tests.support.reading import rows_read
+from tests.support.reading import pages_read, rows_read
 
 MANY = int(os.environ.get("GROWTH", "6000"))
 INBOX, API = "/agentflow/inbox/", "/agentflow/api/"
@@ -230,3 +232,20 @@ def test_each_undo_reads_no_more_in_a_long_run(analyse):
         return {"an undo": rows_read(lambda: runs.advance(run)) // visits}
 
     assert_level(measure(20), measure(300))
+
+
+@pytest.mark.parametrize("crowd", ["timers", "backlog"])
+def test_a_claim_passes_over_no_crowd(analyse, crowd):
+    graph = flow(ask(deadline=timedelta(days=30)))
+    # PostgreSQL does not count the entries that it skips within an index as read, so count its pages there.
+    measure = pages_read if connection.vendor == "postgresql" else rows_read
+
+    def cost():
+        runs.start(graph)
+        analyse()
+        return measure(lambda: Ready("queue = %s AND due <= %s", ["", time.time()], "due").look(1, 4))
+
+    first = runs.invoke(graph) if crowd == "timers" else runs.start(graph)
+    small = cost()
+    copy(first, range(1, MANY))
+    assert cost() <= small + 15

@@ -22,3 +22,12 @@ def rows_read(action):
     finally:
         connection.connection.set_progress_handler(None, 0)
     return len(ticks)
+
+
+def pages_read(action):
+    """Pages of our tables and indexes on PostgreSQL. Call it inside a transaction."""
+    count = _READ.replace("tuples_returned", "blocks_fetched")
+    with connection.cursor() as cursor:
+        [before] = cursor.execute(count).fetchone()
+        action()
+        return int(cursor.execute(count).fetchone()[0] - before)

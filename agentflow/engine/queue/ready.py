@@ -18,11 +18,13 @@ class Ready:
 
     def look(self, start: int, count: int) -> tuple[int | None, list[int]]:
         """It hops along the index, and so reads one run of each turn."""
-        first = f"(SELECT turn FROM agentflow_run WHERE {self.where} {{}} ORDER BY turn LIMIT 1)".format
-        sql = f"""WITH RECURSIVE hops (found, number) AS (SELECT {first("AND turn >= %s")}, 1 UNION ALL
-            SELECT {first("AND turn > found")}, number + 1 FROM hops WHERE found IS NOT NULL AND number < %s)
-        SELECT {first("")}, 0 UNION ALL SELECT found, number FROM hops WHERE found IS NOT NULL ORDER BY 2"""
-        (lowest, _), *rest = db.query(sql, [*self.params, start, *self.params, count, *self.params])
+        first = f"(SELECT turn FROM agentflow_run WHERE {self.where} AND {{}} ORDER BY turn LIMIT 1)".format
+        # Turn 0 is asked for by itself, since a walk that began there would pass every timer that has yet to ring.
+        least = f"COALESCE({first('turn = 0')}, {first('turn > 0')})"
+        sql = f"""WITH RECURSIVE hops (found, number) AS (SELECT {first("turn >= %s")}, 1 UNION ALL
+            SELECT {first("turn > found")}, number + 1 FROM hops WHERE found IS NOT NULL AND number < %s)
+        SELECT {least}, 0 UNION ALL SELECT found, number FROM hops WHERE found IS NOT NULL ORDER BY 2"""
+        (lowest, _), *rest = db.query(sql, [*self.params, start, *self.params, count, *self.params, *self.params])
         return lowest, [turn for turn, _ in rest]
 
     def take(self, dealt: Counter[int], changes: str, values: list[Any]) -> list[tuple[int, Run]]:
