@@ -5,20 +5,21 @@ Each is safe inside the caller's transaction, and rolls back with it. `by` is th
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 from decimal import Decimal
 from typing import Any
 
 from asgiref.sync import sync_to_async
-from django.db.models import QuerySet
+from django.db.models import Model, QuerySet
 
 from agentflow.engine.commands import arguments, control, editing, forking, sending, starting
 from agentflow.engine.execution.context import refuse_own_thread
+from agentflow.engine.tree import subjects
 from agentflow.engine.tree.transaction import Tree, locked
 from agentflow.engine.worker import inline
-from agentflow.errors import Conflict, _Misfit
+from agentflow.errors import Conflict, InvalidState, _Misfit
 from agentflow.graph.budget import Budget
 from agentflow.graph.builder import Graph
 from agentflow.graph.nodes import Target
@@ -26,8 +27,10 @@ from agentflow.graph.policies import Duration
 from agentflow.models import Checkpoint, Run, Tag
 from agentflow.models.event import Event, read_events
 from agentflow.models.run import UNFINISHED
+from agentflow.models.subject import Subject, row_key
 
 __all__ = [
+    "about",
     "advance",
     "astream",
     "cancel",
@@ -63,6 +66,7 @@ def start(
     at: datetime | Duration | None = None,
     priority: int = 0,
     lane: Any = "",
+    about: Model | Iterable[Model] = (),
 ) -> Run:
     """Queues a run. Workers wake when the caller's transaction commits, or `at` that time.
 
@@ -85,6 +89,7 @@ def start(
         options=options,
         priority=arguments.checked_priority(priority),
         lane=arguments.checked_lane(lane),
+        about=subjects.checked(about),
     )
 
 
@@ -210,6 +215,16 @@ def incomplete(graph: Graph | str | None = None) -> QuerySet[Run]:
     """The top-level runs that have not ended. A failed one counts until it is released."""
     found = Run.objects.filter(parent=None, status__in=UNFINISHED, released=False).order_by("created_at")
     return found if graph is None else found.filter(graph=arguments.name_of(graph))
+
+
+def about(instance: Model) -> QuerySet[Run]:
+    """The top-level runs whose input held a `Ref` to this row, or that were started about it. The newest is first."""
+    if not isinstance(instance, Model):
+        raise InvalidState(f"runs.about takes a model instance, not {type(instance).__name__}.", "instance")
+    if instance.pk is None:
+        return Run.objects.none()
+    tied = Subject.objects.filter(row=row_key(instance)).values("root")
+    return Run.objects.filter(pk__in=tied).order_by("-created_at", "-id")
 
 
 @contextmanager

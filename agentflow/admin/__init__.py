@@ -3,7 +3,8 @@
 from django.contrib import admin as _admin
 
 from agentflow.admin.registration import register
+from agentflow.admin.row_page import RunsMixin
 
-__all__ = ["register"]
+__all__ = ["RunsMixin", "register"]
 
 register(_admin.site)

@@ -51,4 +51,4 @@ def thread_name(run: Run) -> str:
 
 
 def name_of(run: Run) -> str:
-    return f"{words.label(run.graph)} · {thread_name(run)}"
+    return f"{words.label(run.graph)} · {run.about or thread_name(run)}"

@@ -17,7 +17,7 @@ from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext
 
 from agentflow import access, runs, upkeep
-from agentflow.admin import controls, overview, run_page, sending, starting, travel
+from agentflow.admin import controls, exporting, overview, run_page, sending, starting, travel
 from agentflow.admin.alerts import alerts
 from agentflow.admin.common import find, name_of, thread_name, url
 from agentflow.display import words
@@ -120,8 +120,8 @@ class RunAdmin(ReadOnlyAdmin):
     list_filter = ("status", GraphFilter, "created_at")
     list_select_related = False
     ordering = ("-created_at", "-id")
-    search_fields = ("thread", "graph", "error")
-    search_help_text = _("Search by thread, workflow, error or run id.")
+    search_fields = ("about", "thread", "graph", "error")
+    search_help_text = _("Search by what it is about, thread, workflow, error or run id.")
     sortable_by = ("created_at",)
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Run]:
@@ -162,9 +162,10 @@ class RunAdmin(ReadOnlyAdmin):
         warnings = alerts(request.user) if self.has_view_permission(request) else {}
         return super().changelist_view(request, warnings | (extra_context or {}))
 
-    @admin.display(description=_("thread"))
+    @admin.display(description=_("run"))
     def name(self, run: Run) -> str:
-        return thread_name(run) if run.fork_label == "a" else f"{thread_name(run)} ({run.fork_label})"
+        name = " · ".join(filter(None, (run.about, thread_name(run))))
+        return name if run.fork_label == "a" else f"{name} ({run.fork_label})"
 
     @admin.display(description=_("workflow"))
     def workflow(self, run: Run) -> str:
@@ -238,6 +239,10 @@ class ResponseAdmin(ReadOnlyAdmin):
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[PendingResponse]:
         return access.responses(request.user).defer("shown")
+
+    def get_urls(self) -> list[URLPattern]:
+        download = self.admin_site.admin_view(exporting.download)
+        return [path("export/", download, name="agentflow_pendingresponse_export"), *super().get_urls()]
 
     def change_view(
         self, request: HttpRequest, object_id: str, form_url: str = "", extra_context: Any = None

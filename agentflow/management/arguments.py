@@ -2,10 +2,12 @@
 
 import json
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
+from contextlib import suppress
 from datetime import date, datetime, timedelta
 from typing import Any
 from uuid import UUID
 
+from agentflow import export
 from agentflow.api.numbers import Rounded, exact_float
 from agentflow.api.times import from_iso
 from agentflow.models import Run
@@ -25,7 +27,7 @@ def add_subcommands(parser: ArgumentParser) -> None:
     start.add_argument("graph", type=name)
     start.add_argument("--input", type=json_object, metavar="JSON", help="the first state, as a JSON object")
     start.add_argument("--at", type=when, metavar="WHEN", help="an ISO 8601 time or duration, or seconds from now")
-    start.add_argument("--priority", type=int, default=0, metavar="N", help="from -100 to 100; higher goes first")
+    start.add_argument("--priority", type=priority, default=0, metavar="N", help="from -100 to 100; higher goes first")
     start.add_argument("--lane", default="", metavar="NAME", help="at equal priority, lanes take turns")
     start.add_argument("--follow", action="store_true", help="print its events until it ends, fails or waits")
 
@@ -43,6 +45,13 @@ def add_subcommands(parser: ArgumentParser) -> None:
     add("sweep", "Wake the workers for whatever is overdue. Running workers do this by themselves.")
     add("check", "Exit with status 1 if this code would block or fail a live run.")
 
+    exporting = add("export", "Print one row for each decision.")
+    exporting.add_argument("--graph", type=name, default="", help="only this graph's")
+    exporting.add_argument("--thread", type=thread, default="", help="only this thread's")
+    exporting.add_argument("--since", type=day_or_time, metavar="WHEN", help="the first day, or an ISO 8601 time")
+    exporting.add_argument("--until", type=day_or_time, metavar="WHEN", help="the last day, or an ISO 8601 time")
+    exporting.add_argument("--format", choices=list(export.FORMATS), default="csv", help="default: csv")
+
     prune = add("prune", "Delete old runs that have ended.")
     prune.add_argument("--older-than", type=days, required=True, metavar="DAYS", help="how long ago they ended")
     prune.add_argument("--keep-tags", type=count, default=0, metavar="N", help="keep each thread's newest N tags")
@@ -53,6 +62,27 @@ def name(text: str) -> str:
     if not text.strip().isprintable():
         raise ArgumentTypeError(f"{text!r:.100} is not a graph's name. The list subcommand shows them.")
     return text.strip()
+
+
+def thread(text: str) -> str:
+    if not text.strip().isprintable():
+        raise ArgumentTypeError(f"{text!r:.100} is not a thread. The list subcommand shows them.")
+    return text.strip()
+
+
+def priority(text: str) -> int:
+    with suppress(ValueError):
+        if abs(int(text)) <= 100:
+            return int(text)
+    raise ArgumentTypeError(f"give a whole number from -100 to 100, not {text!r:.100}")
+
+
+def day_or_time(text: str) -> date:
+    with suppress(ValueError):
+        found = (datetime if ":" in text else date).fromisoformat(text.strip())
+        if found.year in export.YEARS:
+            return found
+    raise ArgumentTypeError(f"give a day such as 2030-01-31, or a time such as 2030-01-31T09:00, not {text!r:.100}")
 
 
 def json_object(text: str) -> dict[str, Any]:

@@ -30,8 +30,12 @@ def table(rows: Sequence[Sequence[object]], indent: str = "") -> Iterator[str]:
 
 
 def run_list(runs: Sequence[Run]) -> Iterator[str]:
-    rows = [(run.pk, run.graph, run.thread, run.status, _time(run.created_at), _why(run)) for run in runs]
+    rows = [(run.pk, run.graph, _thread(run), run.status, _time(run.created_at), _why(run)) for run in runs]
     return table([("RUN", "GRAPH", "THREAD", "STATUS", "STARTED", "REASON"), *rows])
+
+
+def _thread(run: Run) -> str:
+    return f"{run.thread} ({run.about})" if run.about else run.thread
 
 
 def run_details(run: Run) -> Iterator[str]:
@@ -39,6 +43,7 @@ def run_details(run: Run) -> Iterator[str]:
         "Run": run.pk,
         "Graph": run.graph,
         "Thread": f"{run.thread} (fork {run.fork_label})",
+        "About": run.about,
         "Parent": run.parent_id,
         "Status": run.status,
         "Reason": run.reason,

@@ -14,6 +14,7 @@ from agentflow.models import (  # noqa: F401
     stall,
     start_key,
     structure,
+    subject,
 )
 from agentflow.models.checkpoint import Checkpoint
 from agentflow.models.pending import PendingResponse

@@ -79,6 +79,7 @@ class Run(models.Model):
     lane = models.CharField(_("lane"), max_length=100, default="", db_default="")
 
     # All the fields below are the engine's own, and may change in any release.
+    about = models.TextField(_("about"), default="", db_default="")  # its first subjects' names, as at its start
     created_at = models.DateTimeField(_("started"))
     ended_at = models.DateTimeField(_("ended"), null=True)
     traceback = models.TextField(default="")

@@ -12,7 +12,7 @@ from agentflow.engine.state import compatibility, drafts, edit_rules, loading
 from agentflow.engine.state.history import History
 from agentflow.engine.state.loading import Frame
 from agentflow.engine.state.visits import Visit
-from agentflow.engine.tree import checkpoints, effects, status, threads
+from agentflow.engine.tree import checkpoints, effects, status, subjects, threads
 from agentflow.engine.tree.transaction import Tree
 from agentflow.engine.waits import messages, upgrade
 from agentflow.graph.state import Delta, State
@@ -62,6 +62,7 @@ def fork(source: Tree, run: Run, checkpoint: Checkpoint, changes: Any) -> Run:
     for user_id in Editor.objects.filter(root=source.root.pk).values_list("user_id", flat=True).distinct():
         tree.insert(Editor, {"root_id": root.pk, "user_id": user_id, "created_at": root.created_at})
     note_editor(tree)
+    subjects.inherit(tree, source.root)
     _set_moving(tree, root)
     tree.close()
     return root

@@ -3,10 +3,12 @@
 import hashlib
 import json
 import time
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext
 from decimal import Decimal
 from typing import Any
 
+from django.db.models import Model
 from django.utils import timezone
 
 from agentflow.engine import db
@@ -14,7 +16,7 @@ from agentflow.engine.queue import turns
 from agentflow.engine.state import compatibility, drafts, loading, visits
 from agentflow.engine.state.loading import Frame
 from agentflow.engine.state.visits import Visit
-from agentflow.engine.tree import checkpoints, status, threads
+from agentflow.engine.tree import checkpoints, status, subjects, threads
 from agentflow.engine.tree.transaction import Tree, lock_thread, locked
 from agentflow.engine.waits import upgrade
 from agentflow.errors import Conflict, ThreadBusy, _Misfit
@@ -42,6 +44,7 @@ def start(
     options: Options,
     priority: int = 0,
     lane: str = "",
+    about: Sequence[Model] = (),
 ) -> Run:
     """Returns the new run, or an existing one. `_created` on it says which."""
     pk, writes = new_id(), list(given.writes())
@@ -70,23 +73,38 @@ def start(
             )
             if first := _started_before(key):
                 return _mark(first, created=False)
-        for name, plain in writes:  # only now, since the first run may have deleted the rows that it was given
-            if plan.codec.keys[name].has_refs:
-                plan.codec.keys[name].decode(plain, load_rows)
+        rows = [*about, *_rows_in(plan, writes)]  # only now, since the first run may have deleted them
         ahead = _make_room(run, if_busy, by) if thread else None
         if ahead and if_busy == "join" and ahead.phase != UNDO:
             run = ahead
         else:
-            _create(Tree(run, by), plan, transients, in_line=ahead is not None)
+            _create(Tree(run, by), plan, transients, rows, in_line=ahead is not None)
         if key:
             StartKey.objects.create(key=key.key, request=key.request, run_id=run.pk)
     return _mark(run, created=run is not ahead)
 
 
-def _create(tree: Tree, plan: Plan, transients: dict[str, Any], *, in_line: bool) -> None:
+def _rows_in(plan: Plan, writes: list[tuple[str, Any]]) -> list[Model]:
+    """The rows behind the input's `Ref`s, each of which must exist."""
+    rows: list[Model] = []
+
+    def load(model: type[Model], pks: Collection[Any]) -> Mapping[Any, Model]:
+        found = load_rows(model, pks)
+        if model._meta.app_label != Run._meta.app_label:
+            rows.extend(found.values())
+        return found
+
+    for name, plain in writes:
+        if plan.codec.keys[name].has_refs:
+            plan.codec.keys[name].decode(plain, load)
+    return rows
+
+
+def _create(tree: Tree, plan: Plan, transients: dict[str, Any], about: list[Model], *, in_line: bool) -> None:
     run = tree.root
     run.structure_id = upgrade.store_structure(tree, plan)
     tree.add(run)
+    subjects.attach(tree, about)
     if in_line:
         last = threads.holders(run.graph, run.thread).values_list("position", flat=True)[0]
         tree.set(run, reason=threads.IN_LINE, position=last + 1)

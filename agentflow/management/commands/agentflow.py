@@ -4,14 +4,16 @@ import json
 import os
 import sys
 from collections.abc import Iterable
-from datetime import timedelta
+from datetime import date, timedelta
+from io import TextIOWrapper
 from typing import Any
 from uuid import UUID
 
 from django.core.management import BaseCommand, CommandError, CommandParser
 from django.db import Error as DatabaseError
+from django.db.models import Q
 
-from agentflow import AgentflowError, get_graph, runs, upkeep
+from agentflow import AgentflowError, export, get_graph, runs, upkeep
 from agentflow.display import svg
 from agentflow.graph.registry import GRAPHS
 from agentflow.management import text
@@ -106,6 +108,17 @@ class Command(BaseCommand):
         if failing:
             raise CommandError(f"This code would fail {_runs(failing)}. Add a default or an upgrade, or edit them.")
         self._print(["This code fits every live run."])
+
+    def _export(self, *, graph: str, thread: str, since: date | None, until: date | None, **options: Any) -> None:
+        chosen = export.decisions(Q(), graph=graph, thread=thread, since=since, until=until)
+        if since and until and export.end_of(until) < export.start_of(since):
+            raise CommandError("--until is before --since. Swap them.", returncode=BAD_ARGUMENTS)
+        if graph and not Run.objects.filter(graph=graph).exists():
+            get_graph(graph)
+        if isinstance(out := self.stdout._out, TextIOWrapper):  # the file's form does not depend on the terminal's
+            out.reconfigure(encoding="utf-8", newline="")
+        for chunk in export.FORMATS[options["format"]](chosen):
+            self.stdout.write(chunk, ending="")
 
     def _prune(self, *, older_than: timedelta, keep_tags: int, dry_run: bool, **_: Any) -> None:
         done, total = "Would delete" if dry_run else "Deleted", 0
