@@ -6,7 +6,7 @@ from django.db import migrations, models
 
 class Migration(migrations.Migration):
     dependencies = [
-        ("agentflow", "0003_format_2_indexes"),
+        ("agentflow", "0004_files"),
     ]
 
     operations = [
