@@ -6,6 +6,7 @@ from agentflow.models import (  # noqa: F401
     editor,
     effect,
     event,
+    file_hold,
     limits,
     message,
     notice,

@@ -13,7 +13,7 @@ from django.utils import timezone
 
 from agentflow.engine import db
 from agentflow.engine.queue import turns
-from agentflow.engine.state import compatibility, drafts, loading, visits
+from agentflow.engine.state import compatibility, drafts, files, loading, visits
 from agentflow.engine.state.loading import Frame
 from agentflow.engine.state.visits import Visit
 from agentflow.engine.tree import checkpoints, status, subjects, threads
@@ -64,12 +64,13 @@ def start(
     )
     run.options, run.memo = options.dumps(), Memo(input=writes, version=plan.version).dumps()
     # With no thread, key or router, its rows are one statement on PostgreSQL, and a transaction would triple the trips.
-    is_lone = thread is None and idempotency_key is None and plan.exits[START].choose is None
+    is_lone = thread is None and idempotency_key is None and plan.exits[START].choose is None and not given.files
     with nullcontext() if is_lone and db.is_postgres() and not db.connection().in_atomic_block else db.writing():
         key = None
         if idempotency_key is not None:
             key = StartKey(
-                _hash([plan.name, str(by.pk) if by else None, idempotency_key]), _hash([thread, dict(writes)])
+                _hash([plan.name, str(by.pk) if by else None, idempotency_key]),
+                _hash([thread, files.without_ids(dict(writes), given.files)]),
             )
             if first := _started_before(key):
                 return _mark(first, created=False)
@@ -78,6 +79,7 @@ def start(
         if ahead and if_busy == "join" and ahead.phase != UNDO:
             run = ahead
         else:
+            files.hold(pk, given.files)
             _create(Tree(run, by), plan, transients, rows, in_line=ahead is not None)
         if key:
             StartKey.objects.create(key=key.key, request=key.request, run_id=run.pk)
