@@ -11,7 +11,7 @@ from django.db.models import Exists, OuterRef, QuerySet
 
 from agentflow import reviews
 from agentflow.conf import setting
-from agentflow.models import Checkpoint, PendingResponse, Run, Tag, audience
+from agentflow.models import Checkpoint, PendingResponse, Run, Tag, audience, links
 from agentflow.models.audience import in_scope
 from agentflow.models.base import alias
 from agentflow.models.message import Delivery, Message, addressees
@@ -77,6 +77,45 @@ def few_responses(user: Any) -> set[Any] | None:
 def waiting(user: Any) -> QuerySet[PendingResponse]:
     """The responses that this user may answer now."""
     return reviews.waiting_for(user).filter(in_scope(user, "root"))
+
+
+def taken(user: Any) -> QuerySet[PendingResponse]:
+    """The responses that this user could answer, had someone else not claimed them."""
+    return reviews._open_to(user, claimed=True).filter(in_scope(user, "root"))
+
+
+def open_responses(user: Any) -> QuerySet[PendingResponse]:
+    """Every open review in scope, for those who may reassign any of them."""
+    if not may(user, "change_pendingresponse"):
+        return PendingResponse.objects.none()
+    return responses(user).filter(status="open").exclude(kind="interrupt")
+
+
+def invitation(pk: Any, key: str) -> links.Invitation | None:
+    """What the id and the key in a guest's link open. None if either was altered."""
+    return links.invitation(pk, key)
+
+
+def reassignable(user: Any) -> QuerySet[PendingResponse]:
+    """The responses that this user may ask to reassign, and be told why not."""
+    found = responses(user) if may(user, "change_pendingresponse") else own_responses(user)
+    return found.exclude(kind="interrupt")
+
+
+def may_reassign(user: Any, pending: PendingResponse) -> bool:
+    if pending.status != "open" or pending.audience == "application":
+        return False
+    return may(user, "change_pendingresponse") or (pending.delegate and waiting(user).filter(pk=pending.pk).exists())
+
+
+def may_invite(user: Any, pending: PendingResponse) -> bool:
+    """Whether someone who may reassign the question may name guests."""
+    return may(user, "change_pendingresponse") or pending.needs_one
+
+
+def reassign(user: Any, pending: PendingResponse, to: Any, *, assignment: str | None = None) -> PendingResponse:
+    """`reviews.reassign`, for one of `reassignable`. An assignee's right to delegate is decided on the locked row."""
+    return reviews._reassign(pending, to, user, assignment, as_assignee=not may(user, "change_pendingresponse"))
 
 
 def is_a_chats(thread: str | None) -> bool:

@@ -11,6 +11,7 @@ from agentflow.graph.nodes import Target
 from agentflow.graph.policies import Duration, count, seconds
 
 APPROVE, REJECT = "approve", "reject"
+_MOST_REMINDERS = 100
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,9 @@ class Review:
     check: Function | None = None
     deadline: Duration | None = None
     on_deadline: str | Escalate = REJECT
+    remind: Sequence[Duration] = ()
+    delegate: bool = False
+    bulk: bool = False
 
     def __post_init__(self) -> None:
         for option in ("show", "edit"):
@@ -66,6 +70,16 @@ class Review:
             count(self.quorum, "Review's quorum")
         if self.deadline is not None:
             seconds(self.deadline, "Review's deadline")
+        if not isinstance(self.remind, list | tuple) or len(self.remind) > _MOST_REMINDERS:
+            raise InvalidGraph(
+                f"Review's remind takes a list of up to {_MOST_REMINDERS} durations, such as [timedelta(days=1)]."
+            )
+        for after in self.remind:
+            if not seconds(after, "Each of Review's remind"):
+                raise InvalidGraph("A reminder comes after the asking, so each of Review's remind must be above 0.")
+        for option in ("delegate", "bulk"):
+            if not isinstance(getattr(self, option), bool):
+                raise InvalidGraph(f"Review's {option} is True or False: got {getattr(self, option)!r:.100}.")
 
 
 def decisions(review: Review) -> list[str]:

@@ -8,6 +8,8 @@ from agentflow.graph.codec import dumps, loads
 
 @dataclass
 class Terms:
+    """A process of format 1 fails on a key that it does not know, so a new term is a column of the question."""
+
     role: str = ""
     """How it was asked: "node", "gate", "ask" or "budget". Empty for a pause."""
     labels: dict[str, str] = field(default_factory=dict)
@@ -21,7 +23,7 @@ class Terms:
     changes: dict[str, Any] = field(default_factory=dict)
     """Changes by an earlier approver, which reach the state only when the question is settled."""
     escalations: list[dict[str, Any]] = field(default_factory=list)
-    """Those still to come, each {"users": [key], "groups": [name], "deadline": seconds or None}."""
+    """Those still to come, each {"users": [key], "groups": [name], "deadline": seconds or None}, and any "guests"."""
     on_deadline: str = "reject"
     """The decision when time is up and no escalation is left."""
     handed: str = ""

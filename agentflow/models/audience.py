@@ -4,13 +4,18 @@ Each test starts from one question and looks up its few rows. As a join it could
 which for a busy user or group are the whole history.
 """
 
+import time
+from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 from django.contrib.auth import get_user_model
 from django.db.models import BooleanField, Case, Exists, ExpressionWrapper, OuterRef, Q, QuerySet, When
+from django.db.models.functions import Lower, Trim
 from django.utils.module_loading import import_string
 
 from agentflow.conf import setting
+from agentflow.graph.guest import Guest
 from agentflow.models.assignee import Assignee
 from agentflow.models.base import alias
 from agentflow.models.decision import Decision
@@ -23,7 +28,8 @@ ANSWER = "agentflow.answer_pendingresponse"
 
 
 def is_active(user: Any) -> bool:
-    return bool(user is not None and user.is_authenticated and user.is_active)
+    """Whether it is an active user. A guest is not one."""
+    return bool(getattr(user, "is_authenticated", False) and user.is_active)
 
 
 def has_perm(user: Any, permission: str) -> bool:
@@ -39,8 +45,8 @@ def in_scope(user: Any, root: str) -> Q:
 
 
 def addressed_to(user: Any, *, ever: bool = False) -> Q:
-    """Questions that are put to this active user or, with `ever`, that once were."""
-    named = Q(user=user.pk)
+    """Questions that are put to this active user or guest or, with `ever`, that once were."""
+    named = Q(guest=user.email) if isinstance(user, Guest) else Q(user=user.pk)
     if hasattr(user, "groups"):
         named |= Q(group__in=user.groups.values("name").using(alias()))
     if has_perm(user, ANSWER):
@@ -67,15 +73,61 @@ def mentions(user: Any) -> list[QuerySet[Any]]:
 
 
 def not_barred(user: Any, *, ever: bool = False) -> Q:
+    """Where a starter or an editor may not answer, neither may a guest with their address."""
     is_strict = ~Q(ExpressionWrapper(OuterRef("allow_starter"), BooleanField()))
-    edited = Editor.objects.filter(is_strict, root=OuterRef("root"), user=user.pk)
+    edited = Editor.objects.filter(is_strict, root=OuterRef("root"))
+    if isinstance(user, Guest):
+        started = Q(with_address(user.email, OuterRef("started_by")))
+        edited = edited.filter(with_address(user.email, OuterRef("user")))
+    else:
+        started, edited = Q(started_by=user.pk), edited.filter(user=user.pk)
     if ever:
         edited = edited.filter(created_at__lte=OuterRef("created_at"))
-    return ~Q(allow_starter=False, started_by=user.pk) & Q(~Exists(edited))
+    return ~(Q(allow_starter=False) & started) & Q(~Exists(edited))
 
 
 def decided_by(user: Any) -> Q:
-    return looked_up(Decision.objects.filter(pending=OuterRef("pk"), by=user.pk).order_by())
+    return _with_decision(Q(is_guest=True, username=user.email) if isinstance(user, Guest) else Q(by=user.pk))
+
+
+def has_answered(user: Any) -> Q:
+    """Like `decided_by`, but a user and a guest with one address are one person.
+
+    Use it only to refuse: anyone may be able to put another's address on their account.
+    """
+    same = Q(is_guest=True, username=address_of(user))
+    return _with_decision(
+        same | (with_address(user.email, OuterRef("by")) if isinstance(user, Guest) else Q(by=user.pk))
+    )
+
+
+def _with_decision(made: Q) -> Q:
+    is_theirs = Case(When(made, then=True), default=False)  # leaves the question's own index as the only way in
+    return looked_up(Decision.objects.filter(is_theirs, pending=OuterRef("pk")).order_by())
+
+
+def claimed_by_another(user: Any) -> Q:
+    claimed = Q(claim_ends__isnull=False, claim_ends__gt=time.time())
+    return claimed if isinstance(user, Guest) else claimed & ~Q(claimant=user.pk)
+
+
+def address_of(user: Any) -> str:
+    """A user's or a guest's email address, spelt as a guest's is. Empty if they have none."""
+    field = "email" if isinstance(user, Guest) else get_user_model().get_email_field_name()
+    return str(getattr(user, field, "") or "").strip().lower()
+
+
+def address_column() -> Lower | None:
+    """Like `address_of`, in a query of users. None if their table has no address."""
+    field = get_user_model().get_email_field_name()
+    return Lower(Trim(field)) if users_have(field) else None
+
+
+def with_address(address: Any, pk: Any) -> Q:
+    """Whether the user with this key has this address."""
+    if (column := address_column()) is None:
+        return Q(pk__in=[])
+    return Q(Exists(get_user_model()._base_manager.alias(_address=column).filter(pk=pk, _address=address)))
 
 
 def done_with(user: Any) -> Q:
@@ -112,8 +164,46 @@ def answerers(pending: PendingResponse) -> QuerySet[Any]:
         found |= Q(pk__in=active_users().filter(groups__name__in=current.values("group")).values("pk"))
     if pending.audience == "permission" and (holders := permission_holders()):
         found |= holders
-    able = active_users().filter(found).exclude(pk__in=pending.decisions.exclude(by=None).values("by"))
+    free = active_users().filter(found).exclude(pk__in=pending.decisions.exclude(by=None).values("by"))
+    if column := address_column():
+        as_guest = pending.decisions.filter(is_guest=True, username=OuterRef("_address"))
+        free = free.alias(_address=column).filter(~Exists(as_guest))
     if not pending.allow_starter:
         editors = Editor.objects.filter(root_id=pending.root_id).values("user")
-        able = able.exclude(pk__in=editors).exclude(pk=pending.started_by_id)
-    return able
+        free = free.exclude(pk__in=editors).exclude(pk=pending.started_by_id)
+    return free
+
+
+def able_guests() -> QuerySet[Assignee]:
+    """The rows of guests who can still answer their questions."""
+    address, outer_address = OuterRef("guest"), OuterRef(OuterRef("guest"))
+    theirs = Q(is_guest=True, username=address) | with_address(outer_address, OuterRef("by"))
+    decided = Decision.objects.filter(theirs, pending=OuterRef("pending"))
+    edited = Editor.objects.filter(with_address(outer_address, OuterRef("user")), root=OuterRef("pending__root"))
+    not_theirs = ~with_address(address, OuterRef("pending__started_by")) & Q(~Exists(edited))
+    guests = Assignee.objects.filter(current=True, guest__isnull=False)
+    return guests.filter(~Exists(decided), Q(pending__allow_starter=True) | not_theirs)
+
+
+def able(pending: PendingResponse) -> Iterator[Any]:
+    """The guests, and then the users, who can see the question and still answer it."""
+    guests = able_guests().filter(pending=pending).order_by("pk").values_list("guest", flat=True)
+    users = answerers(pending).order_by("pk").iterator(chunk_size=100)
+    return chain(map(Guest, filter(None, guests)), (user for user in users if _sees(user, pending)))
+
+
+def count_able(pending: PendingResponse, most: int) -> int:
+    """How many different people are `able`, counted no further than `most`."""
+    count, guests = 0, set()
+    for one in able(pending):
+        count += address_of(one) not in guests
+        if isinstance(one, Guest):
+            guests.add(one.email)
+        if count >= most:
+            break
+    return min(count, most)
+
+
+def _sees(user: Any, pending: PendingResponse) -> bool:
+    scope = in_scope(user, "root")
+    return not scope or Run.objects.filter(scope, pk=pending.root_id).exists()

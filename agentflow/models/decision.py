@@ -14,6 +14,7 @@ class Decision(models.Model):
     pending = models.ForeignKey("agentflow.PendingResponse", related_name="decisions", **LINK)
     by = models.ForeignKey(settings.AUTH_USER_MODEL, models.SET_NULL, null=True, related_name="+", db_index=False)
     username = models.TextField(_("who"))
+    is_guest = models.BooleanField(default=False, db_default=False)  # then `username` is their address
     decision = models.CharField(_("decision"), max_length=100)
     comment = models.TextField(_("comment"))
     created_at = models.DateTimeField(_("time"))

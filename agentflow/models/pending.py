@@ -1,3 +1,5 @@
+import time
+from datetime import datetime
 from typing import Any, Self
 
 from django.conf import settings
@@ -7,6 +9,7 @@ from django.db.models.signals import post_delete
 from django.dispatch import receiver
 from django.utils.translation import gettext_lazy as _
 
+from agentflow.graph import clock
 from agentflow.graph.codec import loads
 from agentflow.graph.terms import Terms
 from agentflow.models.base import LINK, Primary, new_id, typed
@@ -52,6 +55,17 @@ class PendingResponse(models.Model):
     terms = models.TextField(default="{}")
     # Under USE_TZ=False: whether `due_at` is in the second pass of an hour that repeats. No database keeps that.
     due_fold = models.BooleanField(null=True, db_default=None)
+    delegate = models.BooleanField(default=False, db_default=False)
+    bulk = models.BooleanField(default=False, db_default=False)
+    needs_one = models.BooleanField(default=False, db_default=False)  # with `delegate`: its quorum is always 1
+    # JSON: whom the review itself named, wherever the question has gone since. Empty in format 1.
+    assigned = models.TextField(default="", db_default="")
+    # It had changed hands, and closed in a way that asks again. The next question with its key takes its people.
+    stays = models.BooleanField(default=False, db_default=False)
+    claimant = models.ForeignKey(
+        settings.AUTH_USER_MODEL, null=True, db_default=None, related_name="+", db_index=False, **LINK
+    )
+    claim_ends = models.FloatField(null=True, db_default=None)
 
     objects = Primary["PendingResponse"]()
 
@@ -68,6 +82,7 @@ class PendingResponse(models.Model):
             models.Index(name="agentflow_response_by_graph", fields=["graph", "status", "id"]),
             models.Index(name="agentflow_response_closed", fields=["closed_at", "id"]),
             models.Index(name="agentflow_response_closed_in", fields=["graph", "closed_at", "id"]),
+            models.Index(name="agentflow_response_stays", fields=["run"], condition=Q(stays=True)),
         )
         constraints = (
             models.UniqueConstraint(name="agentflow_response_one_open", fields=["run"], condition=Q(status="open")),
@@ -89,6 +104,22 @@ class PendingResponse(models.Model):
         """What the reviewer is shown, as it was when the question was asked."""
         return typed(self.run, self._plain_values())
 
+    @property
+    def claimed_until(self) -> datetime | None:
+        """When the claim on it lapses, if there is one."""
+        ends = self.claim_ends if self.status == "open" else None
+        return clock.moment(ends) if ends and ends > time.time() else None
+
+    @property
+    def claimed_by(self) -> Any:
+        """The user who has claimed it, or None."""
+        return self.claimant if self.claimed_until else None
+
+    @property
+    def assignment(self) -> str:
+        """Opaque text that changes whenever the question changes hands."""
+        return self._terms.handed_at or "first"
+
     def _plain_values(self) -> dict[str, Any]:
         return dict(loads(self.shown))
 
@@ -98,6 +129,7 @@ class PendingResponse(models.Model):
 
 
 @receiver(post_delete, sender=settings.AUTH_USER_MODEL)
-def _forget_starter(instance: Any, **_others: Any) -> None:
+def _forget_user(instance: Any, **_others: Any) -> None:
     """SET_NULL would lock the questions before their runs, and so deadlock with the engine."""
     PendingResponse.objects.filter(started_by=instance.pk).update(started_by=None)
+    PendingResponse.objects.filter(status="open", claimant=instance.pk).update(claimant=None, claim_ends=None)

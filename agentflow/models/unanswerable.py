@@ -1,4 +1,4 @@
-"""Finds the open questions for which `audience.answerers` is empty, among thousands at once."""
+"""Finds the open questions for which nobody is `audience.able`, among thousands at once."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,7 +34,7 @@ def _most_ruled_out(asked: QuerySet[PendingResponse]) -> int:
     """No question rules out more people than this, as its starter, its editors and those who have decided it."""
     editors = Editor.objects.filter(root__in=asked.values("root")).values("root")
     deciders = Decision.objects.filter(pending__in=asked.values("pk")).values("pending")
-    counted = editors.annotate(people=Count("user", distinct=True)), deciders.annotate(people=Count("by"))
+    counted = editors.annotate(people=Count("user", distinct=True)), deciders.annotate(people=Count("pk"))
     return 1 + sum(rows.aggregate(most=Max("people", default=0))["most"] for rows in counted)
 
 
@@ -58,6 +58,7 @@ def _ways_to_an_answer(asked: QuerySet[PendingResponse]) -> Iterator[Q | Exists]
         large = list(sizes.filter(people__gt=most_ruled_out).values_list("groups__name", flat=True)[:_MOST_PARAMETERS])
         yield Exists(assignees.filter(pending=OuterRef("pk"), group__in=large))
     yield _any_free(assignees.filter(pending=OuterRef("pk"), user__in=active.values("pk")), "user")
+    yield Exists(audience.able_guests().filter(pending=OuterRef("pk")))
     if has_groups:
         groups = assignees.filter(pending=OuterRef(OuterRef("pk"))).values("group")
         yield _any_free(active.filter(groups__name__in=groups), "pk")
@@ -65,7 +66,8 @@ def _ways_to_an_answer(asked: QuerySet[PendingResponse]) -> Iterator[Q | Exists]
 
 def _any_free(people: QuerySet[Any], user: str) -> Exists:
     """Whether one of them has neither decided the outer question, nor is barred from it."""
-    decided = Decision.objects.filter(pending=OuterRef(OuterRef("pk")), by=OuterRef(user))
+    as_guest = Q(is_guest=True) & audience.with_address(OuterRef("username"), OuterRef(OuterRef(user)))
+    decided = Decision.objects.filter(Q(by=OuterRef(user)) | as_guest, pending=OuterRef(OuterRef("pk")))
     edited = Editor.objects.filter(root=OuterRef(OuterRef("root")), user=OuterRef(user))
     did_not_start = Q(IsNull(OuterRef("started_by"), True)) | ~Q(Exact(F(user), OuterRef("started_by")))
     anyone_may = ExpressionWrapper(OuterRef("allow_starter"), BooleanField())

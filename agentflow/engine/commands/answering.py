@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from django.utils import timezone
+from django.utils.translation import gettext as _
 
 from agentflow.engine import db
 from agentflow.engine.commands.answer_validation import vet
@@ -25,6 +26,7 @@ from agentflow.errors import (
 from agentflow.graph.annotations import append
 from agentflow.graph.codec import dumps
 from agentflow.graph.functions import evaluate, on_callers_values
+from agentflow.graph.guest import Guest
 from agentflow.graph.review import APPROVE, REJECT, Answer, Review
 from agentflow.graph.state import Delta
 from agentflow.models import PendingResponse, Run, audience
@@ -39,7 +41,7 @@ def answer(
     tree: Tree, run: Run, pending: PendingResponse, decision: str, changes: Any, comment: str
 ) -> PendingResponse:
     by, terms = tree.by, pending._terms
-    _check_answerer(pending, by)
+    check_answerer(pending, by)
     if not isinstance(decision, str) or decision not in terms.labels:
         raise InvalidAnswer({"decision": [f"{decision!r:.100} is not offered. {_suggest(decision, terms.labels)}"]})
     visit = upgrade.adopt_for_verb(tree, run)
@@ -53,6 +55,8 @@ def answer(
                 return reopened
             if not own and pending.decisions.count() + 1 < terms.quorum:
                 _record(tree, run, pending, decision, own, comment)
+                if pending.claim_ends:
+                    questions.hold(pending, None, None)
                 return pending
         _settle(tree, visit, pending, "answered", _record(tree, run, pending, decision, own, comment), own)
     except _Misfit as error:
@@ -62,7 +66,7 @@ def answer(
     return pending
 
 
-def _check_answerer(pending: PendingResponse, by: Any) -> None:
+def check_answerer(pending: PendingResponse, by: Any) -> None:
     row = PendingResponse.objects.filter(pk=pending.pk)
     is_open = pending.status == "open"
     if by is not None and not row.filter(audience.addressed_to(by, ever=not is_open)).exists():
@@ -70,8 +74,11 @@ def _check_answerer(pending: PendingResponse, by: Any) -> None:
         why = "whoever started, edited or forked the run may not answer it" if barred else "it is not put to them"
         raise NotAllowed(f"{by.get_username()} cannot answer this question: {why}.")
     check_open(pending)
-    if by is not None and pending.decisions.filter(by=by.pk).exists():
+    if by is not None and row.filter(audience.has_answered(by)).exists():
         raise AlreadyAnswered(f"{by.get_username()} has already approved this. It needs another person.")
+    if by is not None and (holder := pending.claimed_by) and holder != by:
+        message = _("%s has claimed this. It is theirs until they answer or let go, or for four hours.")
+        raise Conflict(message % holder.get_username())
 
 
 def check_open(pending: PendingResponse) -> None:
@@ -109,7 +116,7 @@ def _reopen(
         with on_callers_values("A function of the review"):
             question = reviews.compose(visit, review, pending.key, terms.role, state)
             before = reviews.assignees(evaluate(review.assign, visit.view(shown)))
-        changes_hands = question.assignees != before
+        changes_hands = not reviews.are_same(question.assignees, before)
     is_beyond_them = changes_hands and not reviews.includes(question.assignees, tree.by)
     quorum = max(terms.quorum, question.terms.quorum)
     if quorum == 1 and not is_beyond_them:
@@ -120,8 +127,9 @@ def _reopen(
     if changes_hands:
         question.terms = replace(question.terms, handed="", handed_by="", handed_at="")
     questions.close(tree, pending, "withdrawn", "changed")
-    reopened = questions.ask(tree, run, question, replaces=pending, keep_assignees=not changes_hands)
+    reopened = questions.ask_again(tree, run, question, pending, keep_assignees=not changes_hands)
     _record(tree, run, pending if is_beyond_them else reopened, APPROVE, own, comment)
+    questions.confirm(reopened)
     return reopened
 
 
@@ -131,7 +139,8 @@ def _record(
     tree.log(run, "answered", {"pending": pending.pk, "key": pending.key, "decision": decision})
     return Decision.objects.create(
         pending=pending,
-        by_id=tree.by.pk if tree.by else None,
+        by_id=tree.user_id,
+        is_guest=isinstance(tree.by, Guest),
         username=tree.username,
         decision=decision,
         comment=comment,

@@ -3,7 +3,6 @@
 import re
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
 from datetime import datetime
 from decimal import Decimal
 from typing import Any
@@ -134,7 +133,7 @@ def budget_terms(visit: Visit, budget: Any) -> dict[str, Any]:
     if isinstance(budget, Budget) and budget.ask:
         if faults := list(validation.budget_review_faults(visit.plan, budget.ask)):
             raise InvalidGraph(f"The budget's review is invalid: {' '.join(faults)}")
-        terms["ask"] = asdict(reviews.compose(visit, budget.ask, "budget", "budget"))
+        terms["ask"] = reviews.compose(visit, budget.ask, "budget", "budget").stored()
     return terms
 
 

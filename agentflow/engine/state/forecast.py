@@ -59,19 +59,14 @@ def stale_terms(run: Run, pending: PendingResponse) -> str | None:
     try:
         with transaction.atomic(using=alias()):
             quorum, assign = evaluate(review.quorum, view), evaluate(review.assign, view)
-            wanted = reviews.audience(review, assign), {kind: set(to) for kind, to in reviews.assignees(assign).items()}
+            audience, people = reviews.audience(review, assign), reviews.assignees(assign)
             # A reviewer's change never lowers the quorum.
             is_same = quorum <= terms.quorum if terms.changes else quorum == terms.quorum
             transaction.set_rollback(True, using=alias())  # `assign` may count whose turn it is
     except Exception as error:
         return f"The quorum or assign of {pending.path!r} raises {type(error).__name__} on this run's state."
     found = [] if is_same else [f"its quorum is {terms.quorum}, where this code has {quorum}"]
-    rows = list(pending.assignees.filter(current=True))
-    users, groups = (
-        {str(row.user_id) for row in rows if row.user_id is not None},
-        {row.group for row in rows if row.group},
-    )
-    if not terms.handed and wanted != (pending.audience, {"users": users, "groups": groups}):
+    if not terms.handed and not (audience == pending.audience and reviews.are_same(people, reviews.put_to(pending))):
         found.append("this code would assign it to others")
     return f"The open question {pending.path!r} keeps its old terms: {', and '.join(found)}." if found else None
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from django.contrib.auth import get_user_model
@@ -14,12 +14,16 @@ from agentflow.errors import InvalidGraph
 from agentflow.graph import review as reviews
 from agentflow.graph.annotations import append
 from agentflow.graph.functions import evaluate, render
+from agentflow.graph.guest import Guest
 from agentflow.graph.policies import count, seconds
 from agentflow.graph.review import Review
 from agentflow.graph.state import State
 from agentflow.graph.terms import Terms
+from agentflow.models import PendingResponse
 
 _OVERRIDES = re.compile(r"[\u202a-\u202e\u2066-\u2069]")
+People = dict[str, list[str]]
+"""The keys of "users", the names of "groups" and, only if there are any, the addresses of "guests"."""
 
 
 @dataclass
@@ -33,9 +37,18 @@ class Question:
     shown: dict[str, Any] = field(default_factory=dict)
     terms: Terms = field(default_factory=Terms)
     audience: str = "application"
-    assignees: dict[str, list[str]] = field(default_factory=dict)
+    assignees: People = field(default_factory=dict)
     allow_starter: bool = True
     deadline: float | None = None
+    remind: list[float] = field(default_factory=list)
+    delegate: bool = False
+    bulk: bool = False
+    needs_one: bool = False
+
+    def stored(self) -> dict[str, Any]:
+        """A worker of format 1 can read it back, unless it uses what that format lacks."""
+        newer = ("remind", "delegate", "bulk", "needs_one")
+        return {name: value for name, value in asdict(self).items() if value or name not in newer}
 
 
 def compose(visit: Visit, review: Review, key: str, role: str, state: State | None = None) -> Question:
@@ -73,6 +86,10 @@ def compose(visit: Visit, review: Review, key: str, role: str, state: State | No
         assignees=assignees(assign),
         allow_starter=review.allow_starter,
         deadline=_wait(review.deadline),
+        remind=sorted({seconds(after, "remind") for after in review.remind}),
+        delegate=review.delegate,
+        bulk=review.bulk,
+        needs_one=review.delegate and review.quorum == 1,
     )
 
 
@@ -90,20 +107,41 @@ def _wait(duration: Any) -> float | None:
     return None if duration is None else seconds(duration, "deadline")
 
 
-def assignees(given: Any) -> dict[str, list[str]]:
-    """Users' keys and groups' names, from one user, group or name, or any number of them."""
-    found: dict[str, list[str]] = {"users": [], "groups": []}
+def assignees(given: Any) -> People:
+    """From one user, guest, group or group's name, or any number of them."""
+    found: People = {"users": [], "groups": []}
     for one in given if isinstance(given, Iterable) and not isinstance(given, str) else [given]:
         if isinstance(one, get_user_model()):
             found["users"].append(str(one.pk))
+        elif isinstance(one, Guest):
+            found.setdefault("guests", []).append(one.email)
         elif isinstance(one, Group | str):
             name = one.name if isinstance(one, Group) else one.strip()
             found["groups"] += [db.clean(name, 150)] if name else []
         elif one is not None and one is not False:
-            raise InvalidGraph(f"A review is assigned to users, groups or group names, not to {type(one).__name__}.")
+            raise InvalidGraph(
+                f"A review is assigned to guests, users, groups or group names, not to {type(one).__name__}."
+            )
     return found
 
 
-def includes(to: dict[str, list[str]], user: Any) -> bool:
+def put_to(pending: PendingResponse) -> People:
+    """Who has the question now."""
+    rows = list(pending.assignees.filter(current=True).order_by("pk"))
+    found = {
+        "users": [str(row.user_id) for row in rows if row.user_id is not None],
+        "groups": [row.group for row in rows if row.group],
+        "guests": [row.guest for row in rows if row.guest],
+    }
+    return {kind: names for kind, names in found.items() if names or kind != "guests"}
+
+
+def are_same(one: People, other: People) -> bool:
+    return all(set(one.get(kind, ())) == set(other.get(kind, ())) for kind in ("users", "groups", "guests"))
+
+
+def includes(to: People, user: Any) -> bool:
+    if isinstance(user, Guest):
+        return user.email in to.get("guests", ())
     in_group = hasattr(user, "groups") and user.groups.filter(name__in=to["groups"]).exists()
     return in_group or str(user.pk) in to["users"]

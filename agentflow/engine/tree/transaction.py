@@ -20,6 +20,7 @@ from agentflow.engine.db.connections import in_line
 from agentflow.engine.db.errors import Fenced, is_lock_wait
 from agentflow.engine.queue import broker, turns
 from agentflow.graph.codec import dumps
+from agentflow.graph.guest import Guest
 from agentflow.models import Run
 from agentflow.models.base import alias
 from agentflow.models.event import Event
@@ -84,8 +85,13 @@ class Tree:
 
     @property
     def username(self) -> str:
-        """The acting user's, or "" for the application."""
+        """The acting user's, a guest's address, or "" for the application."""
         return db.clean(self.by.get_username()) if self.by else ""
+
+    @property
+    def user_id(self) -> Any:
+        """The acting user's, or None for the application or a guest."""
+        return None if self.by is None or isinstance(self.by, Guest) else self.by.pk
 
     def next_seq(self) -> int:
         self.set(self.root, seq=self.root.seq + 1)
@@ -99,7 +105,7 @@ class Tree:
     def log_json(self, run: Run, kind: str, payload: str, *, node: str, attempt: int, type: str = "") -> None:
         row = {"root_id": self.root.pk, "run_id": run.pk, "seq": self.next_seq(), "kind": kind, "payload": payload}
         where = {"node": node, "path": run._path(node), "attempt": attempt, "type": type}
-        self.insert(Event, {**row, **where, "by_id": self.by.pk if self.by else None, "created_at": timezone.now()})
+        self.insert(Event, {**row, **where, "by_id": self.user_id, "created_at": timezone.now()})
 
     def after_commit(self, action: Any, *args: Any) -> None:
         transaction.on_commit(partial(action, *args), using=alias())

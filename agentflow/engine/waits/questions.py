@@ -1,29 +1,83 @@
 """Opens, reassigns and closes the rows that runs wait on."""
 
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
 from django.contrib.auth import get_user_model
+from django.db.models import QuerySet
 from django.utils import timezone
 
 from agentflow.engine import db
-from agentflow.engine.state.reviews import Question
+from agentflow.engine.state import reviews
+from agentflow.engine.state.reviews import People, Question
 from agentflow.engine.tree import notify
 from agentflow.engine.tree.transaction import Tree
 from agentflow.engine.waits import parking
 from agentflow.graph import clock
-from agentflow.graph.codec import dumps
+from agentflow.graph.codec import dumps, loads
+from agentflow.graph.review import APPROVE
 from agentflow.graph.terms import Terms
-from agentflow.models import PendingResponse, Run
+from agentflow.models import PendingResponse, Run, audience
 from agentflow.models.assignee import Assignee
+from agentflow.models.run import NEEDS_FORMAT_2
 
 
-def ask(
-    tree: Tree, run: Run, question: Question, replaces: PendingResponse | None = None, *, keep_assignees: bool = False
+def ask(tree: Tree, run: Run, question: Question) -> PendingResponse:
+    """Stores the question, and makes the run wait for it. One that is asked again stays with those it was handed to."""
+    earlier = _staying(run, question)
+    if earlier:
+        question = _as_handed(question, earlier._terms)
+    pending = _store(tree, run, question, earlier, later(timezone.now(), question.deadline))
+    if earlier:
+        _make_up_numbers(pending)
+    notify.remind(tree, pending, question.remind)
+    announce(tree, run, pending)
+    return pending
+
+
+def ask_again(
+    tree: Tree, run: Run, question: Question, replaces: PendingResponse, *, keep_assignees: bool
 ) -> PendingResponse:
-    """Stores the question, and makes the run wait for it."""
-    now = timezone.now()
-    due_at = replaces.due_at if replaces else later(now, question.deadline)
+    """After a reviewer's change. The deadline and the reminders stay. Follow it with `confirm`."""
+    question = replace(question, delegate=replaces.delegate, bulk=replaces.bulk, needs_one=replaces.needs_one)
+    pending = _store(tree, run, question, replaces if keep_assignees else None, replaces.due_at)
+    notify.move_reminders(replaces, pending)
+    announce(tree, run, pending)
+    return pending
+
+
+def confirm(pending: PendingResponse) -> None:
+    """Once the changer's own approval is recorded, sees that enough people are left."""
+    if pending._terms.handed:
+        _make_up_numbers(pending)
+
+
+def _staying(run: Run, question: Question) -> PendingResponse | None:
+    """The last version, if it had changed hands. Values for which the review names other people go to those."""
+    if question.kind != "review":
+        return None
+    marked = PendingResponse.objects.filter(run=run.pk, stays=True).defer("shown")
+    for earlier in (one for one in marked if one.key == question.key):
+        PendingResponse.objects.filter(pk=earlier.pk).update(stays=False)
+        named = loads(earlier.assigned)
+        if named["audience"] == question.audience and reviews.are_same(named, question.assignees):
+            return earlier
+    return None
+
+
+def _as_handed(question: Question, earlier: Terms) -> Question:
+    """It does not go through the escalations that it has been through."""
+    escalations = question.terms.escalations
+    passed = max(len(escalations) - len(earlier.escalations), 0)
+    handed = {"handed": earlier.handed, "handed_by": earlier.handed_by, "handed_at": earlier.handed_at}
+    terms = Terms(**vars(question.terms) | handed | {"escalations": escalations[passed:]})
+    return replace(question, terms=terms, deadline=escalations[passed - 1]["deadline"] if passed else question.deadline)
+
+
+def _store(
+    tree: Tree, run: Run, question: Question, people_of: PendingResponse | None, due_at: datetime | None
+) -> PendingResponse:
     tree.flush()
     pending = PendingResponse.objects.create(
         run_id=run.pk,
@@ -38,20 +92,40 @@ def ask(
         description=question.description,
         shown=dumps(question.shown),
         terms=question.terms.dumps(),
-        audience=replaces.audience if replaces and keep_assignees else question.audience,
+        audience=people_of.audience if people_of else question.audience,
+        assigned=people_of.assigned if people_of else dumps({"audience": question.audience, **question.assignees}),
         allow_starter=question.allow_starter,
-        created_at=now,
+        delegate=question.delegate,
+        bulk=question.bulk,
+        needs_one=question.needs_one,
+        created_at=timezone.now(),
         due_at=due_at,
         due_fold=bool(due_at and due_at.fold),
     )
-    if replaces and keep_assignees:
-        kept = replaces.assignees.values("user_id", "group", "by_permission", "current")
-        Assignee.objects.bulk_create(Assignee(pending=pending, **row) for row in kept)
+    if people_of:
+        kept = people_of.assignees.order_by("pk").values("user_id", "group", "guest", "by_permission", "current")
+        rows = Assignee.objects.bulk_create(Assignee(pending=pending, **row) for row in kept)
     else:
-        _assign(pending, question.assignees)
+        rows = _assign(pending, question.assignees)
+    if any(row.guest for row in rows) or any("guests" in to for to in question.terms.escalations):
+        keep_from_format_1(tree, run)
     tree.set(run, crashes=0)
-    announce(tree, run, pending)
     return pending
+
+
+def _make_up_numbers(pending: PendingResponse) -> None:
+    """If too few of those it was handed to can answer, the review's own users and groups are asked as well."""
+    needed = pending._terms.quorum - pending.decisions.count()
+    if pending.assigned and audience.count_able(pending, needed) < needed:
+        named, has = loads(pending.assigned), reviews.put_to(pending)
+        pending.audience = "permission" if named["audience"] == "permission" else "assigned"
+        pending.save(update_fields=["audience"])
+        _assign(pending, {kind: [one for one in named[kind] if one not in has[kind]] for kind in ("users", "groups")})
+
+
+def keep_from_format_1(tree: Tree, run: Run) -> None:
+    """Such a process would pass over a claim or an escalation's guests, or count a guest and their account as two."""
+    tree.set(run, version=run.version | NEEDS_FORMAT_2)
 
 
 def later(start: datetime, seconds: float | None) -> datetime | None:
@@ -84,23 +158,40 @@ def pause(tree: Tree, run: Run, reason: str) -> None:
     ask(tree, run, Question("interrupt", key, db.clean(reason, 1000) or "Interrupted"))
 
 
-def hand_over(tree: Tree, run: Run, pending: PendingResponse, to: dict[str, list[str]], terms: Terms) -> None:
-    """Puts an open question to others. Those who had it may still read it."""
-    pending.assignees.update(current=False)
+def hand_over(tree: Tree, run: Run, pending: PendingResponse, to: People, terms: Terms) -> None:
+    """Puts an open question to others. Users who had it may still read it, and a guest who keeps it keeps their link."""
+    guests = list(dict.fromkeys(to.get("guests", ())))
+    staying = dict(pending.assignees.filter(current=True, guest__in=guests).values_list("guest", "pk"))
+    pending.assignees.exclude(pk__in=staying.values()).update(current=False)
     terms.handed_by, terms.handed_at = tree.username, timezone.now().isoformat()
-    pending.audience, pending.terms = "assigned", terms.dumps()
-    pending.save(update_fields=["audience", "terms", "due_at", "due_fold"])
-    _assign(pending, to)
-    announce(tree, run, pending, **{terms.handed: {"users": to["users"], "groups": to["groups"]}})
+    pending.audience, pending.terms, pending.claimant, pending.claim_ends = "assigned", terms.dumps(), None, None
+    pending.save(update_fields=["audience", "terms", "due_at", "due_fold", "claimant", "claim_ends"])
+    _assign(pending, {**to, "guests": [address for address in guests if address not in staying]})
+    names = [db.clean(str(user.get_username())) for user in _users(pending, to).order_by("pk")]
+    people = {"users": to["users"], "names": names, "groups": to["groups"]}
+    if guests:
+        people["guests"] = guests
+        keep_from_format_1(tree, run)
+    announce(tree, run, pending, **{terms.handed: people})
 
 
-def _assign(pending: PendingResponse, to: dict[str, list[str]]) -> None:
-    users = get_user_model()._base_manager.db_manager(pending._state.db).filter(pk__in=to.get("users", ()))
-    rows = [Assignee(pending=pending, user_id=pk) for pk in users.values_list("pk", flat=True)]
+def hold(pending: PendingResponse, user: Any, until: float | None) -> None:
+    """Sets or clears the claim on a question."""
+    pending.claimant_id, pending.claim_ends = user and user.pk, until
+    pending.save(update_fields=["claimant", "claim_ends"])
+
+
+def _users(pending: PendingResponse, to: People) -> QuerySet[Any]:
+    return get_user_model()._base_manager.db_manager(pending._state.db).filter(pk__in=to.get("users", ()))
+
+
+def _assign(pending: PendingResponse, to: People) -> list[Assignee]:
+    rows = [Assignee(pending=pending, user_id=pk) for pk in _users(pending, to).values_list("pk", flat=True)]
     rows += [Assignee(pending=pending, group=name) for name in dict.fromkeys(to.get("groups", ()))]
+    rows += [Assignee(pending=pending, guest=address) for address in dict.fromkeys(to.get("guests", ()))]
     if pending.audience == "permission":
         rows.append(Assignee(pending=pending, by_permission=True))
-    Assignee.objects.bulk_create(rows)
+    return Assignee.objects.bulk_create(rows)
 
 
 def open_on(run: Run) -> PendingResponse | None:
@@ -109,8 +200,10 @@ def open_on(run: Run) -> PendingResponse | None:
 
 def close(tree: Tree, pending: PendingResponse, closed: str, outcome: str = "") -> None:
     pending.status, pending.outcome, pending.closed_at = closed, outcome, timezone.now()
-    pending.closed_by = tree.username
-    pending.save(update_fields=["status", "outcome", "closed_at", "closed_by"])
+    pending.closed_by, pending.claimant, pending.claim_ends = tree.username, None, None
+    may_return = pending.kind == "review" and closed != "expired" and outcome not in (APPROVE, "changed")
+    pending.stays = bool(may_return and pending.assigned and pending._terms.handed)
+    pending.save(update_fields=["status", "outcome", "closed_at", "closed_by", "claimant", "claim_ends", "stays"])
     if pending.kind == "budget":
         for run in parking.sharing_a_budget(tree):
             parking.unpark(tree, run)

@@ -84,6 +84,7 @@ def drain(earlier: float) -> None:
     if earlier:
         Notice.objects.exclude(due=None).update(due=F("due") - earlier, give_up_at=F("give_up_at") - earlier)
         Run.objects.exclude(due=None).update(due=F("due") - earlier)
+        PendingResponse.objects.filter(status="open", claim_ends__gt=0).update(claim_ends=F("claim_ends") - earlier)
         lines.move_clocks(earlier)
         Effect.objects.exclude(busy_until=None).update(busy_until=F("busy_until") - earlier)
         for pending in PendingResponse.objects.filter(status="open"):
