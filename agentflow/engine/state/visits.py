@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from django.contrib.auth import get_user_model
@@ -10,6 +11,7 @@ from django.db import transaction
 
 from agentflow.conf import setting
 from agentflow.engine.queue import broker
+from agentflow.engine.state import files
 from agentflow.engine.state.loading import Frame
 from agentflow.errors import InvalidState
 from agentflow.graph.context import Pause
@@ -56,7 +58,7 @@ class Visit:
         return _ViewOfRun(self, state or self.frame.state)
 
     def writer(self) -> Writer:
-        return Writer(self.plan.codec, self.frame.state, load_rows)
+        return Writer(self.plan.codec, self.frame.state, load_rows, partial(files.hold, self.run.root_id))
 
     def on(self, run: Run) -> "Visit":
         return Visit(run, self.plan, self.frame)
