@@ -5,8 +5,8 @@ from decimal import Decimal
 import pytest
 
 from agentflow import InvalidAnswer, reviews, runs
-from agentflow.testing import drain, override_model
 from agentflow.models import Run
+from agentflow.testing import drain, override_model
 from project.shop.models import Order
 from project.support.demo import CUSTOMER, seed
 from project.support.flows import EACH_CUSTOMER, MODEL_NAME, support
