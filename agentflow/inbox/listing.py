@@ -1,15 +1,17 @@
-"""The inbox's two lists."""
+"""The inbox's lists."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import suppress
 from typing import Any
 from urllib.parse import urlencode
 from uuid import UUID
 
+from django.core.exceptions import PermissionDenied
 from django.core.paginator import Paginator
-from django.db.models import F, OuterRef, Q, QuerySet
-from django.db.models.functions import Coalesce
+from django.db.models import F, OuterRef, Q, QuerySet, Window
+from django.db.models.functions import Coalesce, RowNumber
 from django.http import HttpRequest, HttpResponse
+from django.urls import reverse
 from django.utils import timezone
 from django.utils.translation import gettext as _
 from django.views.decorators.http import require_safe
@@ -19,17 +21,22 @@ from agentflow.display import words
 from agentflow.graph.registry import GRAPHS
 from agentflow.inbox import frame, question
 from agentflow.models import PendingResponse, audience
+from agentflow.models.assignee import Assignee
 from agentflow.models.decision import Decision
 from agentflow.models.planner import along_indexes, looked_up
 
 PAGE_SIZE = 25
-_MOST_COUNTED = 100
+_MOST_COUNTED, _MOST_NAMED = 100, 3
+_URGENT_FIRST = (F("due_at").asc(nulls_last=True), "id")
 Responses = QuerySet[PendingResponse]
 
 
 def waiting(user: Any) -> Responses:
-    """The most urgent first."""
-    return access.waiting(user).order_by(F("due_at").asc(nulls_last=True), "id")
+    return access.waiting(user).order_by(*_URGENT_FIRST)
+
+
+def _all_open(user: Any) -> Responses:
+    return access.open_responses(user).exclude(audience="application").order_by(*_URGENT_FIRST)
 
 
 def filters(request: HttpRequest) -> dict[str, str]:
@@ -62,9 +69,9 @@ def next_after(request: HttpRequest, pending: PendingResponse) -> Any:
         return others.filter(later).first() or others.first()
 
 
-def _waiting_page(request: HttpRequest, wanted: Q, total: int) -> tuple[list[UUID], dict[str, Any]]:
+def _numbered_page(request: HttpRequest, rows: Responses, wanted: Q, total: int) -> tuple[list[UUID], dict[str, Any]]:
     """The ids on the page, and what its pager needs."""
-    ids = waiting(request.user).filter(wanted).values_list("pk", flat=True)
+    ids = rows.filter(wanted).values_list("pk", flat=True)
     paginator = Paginator(ids, PAGE_SIZE)
     if not wanted:
         vars(paginator)["count"] = total  # saves a pass over the list
@@ -128,26 +135,34 @@ def _count_decided(user: Any) -> tuple[int, bool]:
     return len(found), False
 
 
-@frame.for_users
-@require_safe
-def inbox(request: HttpRequest) -> HttpResponse:
-    tab = "decided" if request.GET.get("tab") == "decided" else "waiting"
-    chosen = filters(request)
+def _items(request: HttpRequest, tab: str, page: list[UUID]) -> list[dict[str, Any]]:
+    user, now = request.user, timezone.now()
+    rows = PendingResponse.objects.annotate(fork_label=F("run__fork_label")).select_related("claimant").defer("shown")
     with along_indexes():
-        tallies = Counter(waiting(request.user).values_list("graph", flat=True))
-        decided, is_capped = _count_decided(request.user)
-        if tab == "decided":
-            page, pager = _decided_page(request, _matching(chosen))
-        else:
-            page, pager = _waiting_page(request, _matching(chosen), tallies.total())
-        rows = PendingResponse.objects.annotate(fork_label=F("run__fork_label")).defer("shown").in_bulk(page)
+        found = rows.in_bulk(page)
         decisions = Decision.objects.filter(pending__in=page).order_by("pending_id", "id")
         made = list(decisions.values_list("pending", "username"))
-    approvals, last, now = Counter(pk for pk, _name in made), dict(made), timezone.now()
-    items = [
+        own = set(
+            access.own_responses(user).filter(pk__in=page).values_list("pk", flat=True) if tab == "open" else page
+        )
+    named: dict[UUID, list[Assignee]] = defaultdict(list)
+    if tab == "open":
+        place = Window(RowNumber(), partition_by="pending", order_by="pk")
+        first_few = question.current_assignees().annotate(place=place)
+        for one in first_few.filter(pending__in=page, place__lte=_MOST_NAMED + 1):
+            named[one.pending_id].append(one)
+    approvals, last = Counter(pk for pk, _name in made), dict(made)
+    reads_all = tab == "open" and access.may(user, "view_run")
+    return [
         {
             "pending": pending,
+            "title": (pending.title or words.label(pending.graph))
+            if reads_all or pending.pk in own
+            else question.nameless(pending),
+            "url": reverse("agentflow:review" if pending.pk in own else "agentflow:reassign", args=[pending.pk])
+            + query(request),
             "workflow": words.label(pending.graph),
+            "assignees": question.names(user, named[pending.pk], _MOST_NAMED),
             "is_new": (now - pending.created_at).total_seconds() < 60,
             "approvals": approvals[pending.pk],
             "quorum": pending._terms.quorum,
@@ -156,21 +171,50 @@ def inbox(request: HttpRequest) -> HttpResponse:
             "is_due_now": pending.due_at is not None and abs(pending.due_at.timestamp() - now.timestamp()) < 61,
             "is_overdue": pending.due_at is not None and pending.due_at.timestamp() < now.timestamp(),
         }
-        for pending in (rows[pk] for pk in page if pk in rows)
+        for pending in (found[pk] for pk in page if pk in found)
     ]
-    # Finding every workflow that a user has decided in would take the whole list.
-    offered = tallies if tab == "waiting" else [*GRAPHS, *(pending.graph for pending in rows.values())]
+
+
+@frame.for_users
+@require_safe
+def inbox(request: HttpRequest) -> HttpResponse:
+    user, chosen = request.user, filters(request)
+    is_operator = access.may(user, "change_pendingresponse")
+    tab = request.GET.get("tab", "")
+    if tab == "open" and not is_operator:
+        raise PermissionDenied
+    tab = tab if tab in ("decided", "open") else "waiting"
+    with along_indexes():
+        tallies = Counter(waiting(user).values_list("graph", flat=True))
+        decided, is_capped = _count_decided(user)
+        counts: dict[str, Any] = {"waiting": tallies.total(), "decided": decided, "is_capped": is_capped}
+        counts["open"] = _all_open(user).count() if is_operator else None
+        if tab == "decided":
+            page, pager = _decided_page(request, _matching(chosen))
+        elif tab == "open":
+            # A search of titles that are hidden would reveal them.
+            is_blind = "q" in chosen and not access.may(user, "view_run")
+            rows = _all_open(user) & access.own_responses(user) if is_blind else _all_open(user)
+            page, pager = _numbered_page(request, rows, _matching(chosen), counts["open"])
+        else:
+            page, pager = _numbered_page(request, waiting(user), _matching(chosen), counts["waiting"])
+    items = _items(request, tab, page)
+    # Finding every workflow that the other lists hold would take another pass over them.
+    offered = tallies if tab == "waiting" else [*GRAPHS, *(item["pending"].graph for item in items)]
     workflows = sorted({*offered, *filter(None, [chosen.get("workflow")])})
-    kept = {"tab": tab, **chosen} if tab == "decided" else chosen
+    kept = chosen if tab == "waiting" else {"tab": tab, **chosen}
+    bulk = [item["pending"].pk for item in items if tab == "waiting" and item["pending"].bulk]
     context = {
         "title": _("Inbox"),
         "tab": tab,
-        "counts": {"waiting": tallies.total(), "decided": decided, "is_capped": is_capped},
+        "counts": counts,
         "items": items,
         "page": pager.get("page"),
         "links": {way: f"?{urlencode(kept | pager[way])}" for way in ("previous", "next") if pager[way]},
         "chosen": chosen,
         "query": query(request),
         "workflows": [(name, words.label(name)) for name in workflows],
+        "bulk_count": len(bulk),
+        "all_together": len(bulk) > 1 and f"{reverse('agentflow:together')}?{urlencode({'id': bulk, **chosen}, True)}",
     }
     return frame.render(request, "agentflow/inbox.html", context)

@@ -14,6 +14,7 @@ from agentflow.graph.terms import Terms
 from agentflow.inbox import repeats, sites
 from agentflow.inbox.showing import Shower, public
 from agentflow.models import PendingResponse, audience
+from agentflow.models.assignee import Assignee
 from agentflow.models.decision import Decision
 
 _MOST_ASSIGNEES = 20
@@ -48,7 +49,7 @@ def describe(
     if pending.status == "withdrawn":
         successor = visible.filter(run=pending.run_id, key=pending.key, pk__gt=pending.pk).order_by("pk").last()
     is_open = pending.status == "open"
-    may_reassign = is_open and pending.audience != "application" and access.may(user, "change_pendingresponse")
+    assignees = _current(pending)
     return {
         "title": pending.title,
         "pending": pending,
@@ -69,15 +70,17 @@ def describe(
             for made in decisions
         ],
         "quorum": terms.quorum,
-        "why": _why(user, pending, terms),
+        "why": who_decides(user, pending, assignees),
+        "is_shared": len(assignees) > 1 or any(one.user_id is None for one in assignees),
         "is_overdue": is_open
         and pending.due_at is not None
         and pending.due_at.timestamp() < timezone.now().timestamp(),
         "then": _at_deadline(terms),
-        "closing": _closing(pending, decisions),
+        "closing": closing(pending, decisions),
         "successor": successor,
         "run_url": sites.admin_link(request, sites.site_for(request), pending.root),
-        "reassign_url": sites.link("agentflow:reassign", pending.pk) if may_reassign else "",
+        "reassign_url": sites.link("agentflow:reassign", pending.pk) if access.may_reassign(user, pending) else "",
+        "reassign_text": _("Reassign") if access.may(user, "change_pendingresponse") else _("Delegate"),
         "is_cut": shower.is_cut,
     }
 
@@ -89,7 +92,7 @@ def shortage(pending: PendingResponse) -> str:
     if pending.audience == "permission" and audience.permission_holders() is None:
         return ""
     needed = pending._terms.quorum - pending.decisions.count()
-    if (able := audience.answerers(pending).values("pk").distinct()[:needed].count()) == needed:
+    if (able := audience.count_able(pending, needed)) == needed:
         return ""
     if able:
         return _("This needs more approvals than its people can give. Hand it to more people.")
@@ -109,36 +112,59 @@ def _who(pending: PendingResponse, made: Decision) -> str:
     return made.username or (_("The deadline") if pending.status == "expired" else _("The application"))
 
 
-def _why(user: Any, pending: PendingResponse, terms: Terms) -> str:
+def readable(user: Any) -> QuerySet[PendingResponse]:
+    """Those whose titles the user may read. A title can hold the question's values."""
+    return access.responses(user) if access.may(user, "view_run") else access.own_responses(user)
+
+
+def nameless(pending: PendingResponse) -> str:
+    return _("Question %s") % words.short_id(str(pending.pk))
+
+
+def current_assignees() -> QuerySet[Assignee]:
+    return Assignee.objects.filter(current=True).select_related("user").order_by("pk")
+
+
+def _current(pending: PendingResponse) -> list[Assignee]:
+    return list(current_assignees().filter(pending=pending)[: _MOST_ASSIGNEES + 1])
+
+
+def names(user: Any, assignees: list[Assignee], most: int = _MOST_ASSIGNEES) -> str:
+    def name(one: Assignee) -> str:
+        if one.user:
+            return _("you") if one.user_id == user.pk else str(one.user.get_username())
+        if one.guest:
+            return _("the guest %s") % one.guest
+        return _("the group “%s”") % one.group if one.group else _("anyone who may answer unassigned reviews")
+
+    listed = ", ".join(map(name, assignees[:most]))
+    return _("%s and others") % listed if len(assignees) > most else listed
+
+
+def who_decides(user: Any, pending: PendingResponse, assignees: list[Assignee] | None = None) -> str:
     if pending.audience == "application":
         return _("Only the application answers this.")
     if pending.audience == "permission":
         return _("Open to everyone who may answer unassigned reviews.")
-    assignees = pending.assignees.filter(current=True).select_related("user").order_by("pk")
-    names = []
-    for one in assignees[:_MOST_ASSIGNEES]:
-        if one.user is None:
-            names.append(_("the group “%s”") % one.group)
-        else:
-            names.append(_("you") if one.user_id == user.pk else one.user.get_username())
     sentence = {
         "escalated": _("Passed on to %s, because nobody decided in time."),
         "reassigned": _("Reassigned to %s."),
-    }.get(terms.handed, _("Assigned to %s."))
-    return sentence % ", ".join(names) if names else _("Assigned to nobody.")
+    }.get(pending._terms.handed, _("Assigned to %s."))
+    listed = names(user, _current(pending) if assignees is None else assignees)
+    return sentence % listed if listed else _("Assigned to nobody.")
 
 
 def _at_deadline(terms: Terms) -> str:
     if terms.escalations:
         groups = terms.escalations[0]["groups"]
-        if groups and not terms.escalations[0]["users"]:
+        if groups and not terms.escalations[0]["users"] and not terms.escalations[0].get("guests"):
             return _("Then it is passed on to %s.") % ", ".join(_("the group “%s”") % name for name in groups)
         return _("Then it is passed on to someone else.")
     usual = {"approve": _("Then it is approved automatically."), "reject": _("Then it is rejected automatically.")}
     return usual.get(terms.on_deadline) or _("Then the decision is “%s”.") % button_text(terms, terms.on_deadline)
 
 
-def _closing(pending: PendingResponse, decisions: list[Decision]) -> str:
+def closing(pending: PendingResponse, decisions: list[Decision]) -> str:
     """Who ended the question, how, and when."""
     if pending.closed_at is None:
         return ""

@@ -1,5 +1,6 @@
-"""The page on which a question is handed to others."""
+"""The page on which an operator, or an assignee who may delegate, hands a question to others."""
 
+import re
 from typing import Any
 from uuid import UUID
 
@@ -13,15 +14,17 @@ from django.shortcuts import get_object_or_404, redirect
 from django.utils.translation import gettext_lazy as _
 from django.views.decorators.http import require_http_methods
 
-from agentflow import access, reviews
-from agentflow.display import words
-from agentflow.errors import Conflict, InvalidAnswer
-from agentflow.inbox import frame, question
+from agentflow import access
+from agentflow.errors import Conflict, InvalidAnswer, InvalidState, NotAllowed
+from agentflow.graph.guest import Guest
+from agentflow.inbox import frame, question, sites
+from agentflow.inbox.fields import tidy
 
 _MOST_SUGGESTIONS = 200
 
 
 class ReassignForm(forms.Form):
+    assignment = forms.CharField(required=False, widget=forms.HiddenInput)
     people = forms.CharField(
         label=_("People"),
         help_text=_("Usernames, separated by commas."),
@@ -29,49 +32,97 @@ class ReassignForm(forms.Form):
         max_length=2000,
         widget=forms.TextInput({"list": "af-people", "autocomplete": "off"}),
     )
+    guests = forms.CharField(
+        label=_("Guests"),
+        help_text=_("Email addresses of people with no account, separated by commas. Each is sent a link."),
+        required=False,
+        max_length=2000,
+        widget=forms.TextInput({"inputmode": "email", "autocomplete": "off"}),
+    )
     groups = forms.ModelMultipleChoiceField(
         Group.objects.order_by("name"), label=_("Groups"), required=False, widget=forms.CheckboxSelectMultiple
     )
 
+    def __init__(self, *arguments: Any, may_invite: bool = True, may_browse: bool = True, **options: Any) -> None:
+        """Without `may_browse` the form lists no names, since a delegate may be a customer."""
+        super().__init__(*arguments, **options)
+        self._may_browse = may_browse
+        if not may_invite and not self.data.get("guests"):  # what was typed stays, and the verb refuses it
+            del self.fields["guests"]
+        if not may_browse:
+            del self.fields["groups"]
+
     def suggestions(self) -> list[str]:
+        if not self._may_browse:
+            return []
         users: Any = get_user_model()._default_manager
         stored = {field.name for field in users.model._meta.fields}
         staff = users.filter(**dict.fromkeys({"is_active", "is_staff"} & stored, True))
         return [user.get_username() for user in staff.order_by(users.model.USERNAME_FIELD)[:_MOST_SUGGESTIONS]]
 
     def clean_people(self) -> list[Any]:
-        names = {name.strip() for name in self.cleaned_data["people"].split(",")} - {""}
+        names = {tidy(name) for name in self.cleaned_data["people"].split(",")} - {""}
         found = access.active_users(names)
         if unknown := names - found.keys():
             raise ValidationError(_("No active user is named %s.") % ", ".join(sorted(unknown)))
         return list(found.values())
+
+    def clean_guests(self) -> list[Guest]:
+        guests, wrong = [], []
+        for address in filter(None, map(tidy, re.split("[,;\n]", self.cleaned_data["guests"]))):
+            try:
+                guests.append(Guest(address))
+            except InvalidState as error:
+                wrong.append(str(error))
+        if wrong:
+            raise ValidationError(wrong)
+        return guests
 
     def clean(self) -> None:
         if not self.errors and not self.chosen():
             raise ValidationError(_("Choose at least one person or group."))
 
     def chosen(self) -> list[Any]:
-        return [*self.cleaned_data["people"], *self.cleaned_data["groups"]]
+        return [one for name in ("people", "guests", "groups") for one in self.cleaned_data.get(name, ())]
 
 
 @frame.for_users
 @require_http_methods(["GET", "HEAD", "POST"])
 def reassign(request: HttpRequest, pk: UUID) -> HttpResponse:
-    if not access.may(request.user, "change_pendingresponse"):
+    user, is_operator = request.user, access.may(request.user, "change_pendingresponse")
+    pending = get_object_or_404(access.reassignable(user), pk=pk)
+    name = pending.title if question.readable(user).filter(pk=pk).exists() else question.nameless(pending)
+    if not is_operator and not pending.delegate:
         raise PermissionDenied
-    pending = get_object_or_404(access.responses(request.user).exclude(kind="interrupt"), pk=pk)
-    # A title can hold the question's values.
-    may_read = access.may(request.user, "view_run") or access.own_responses(request.user).filter(pk=pk).exists()
-    name = pending.title if may_read else _("Question %s") % words.short_id(str(pk))
-    form = ReassignForm(request.POST if request.method == "POST" else None)
+    form = ReassignForm(
+        request.POST if request.method == "POST" else None,
+        initial={"assignment": pending.assignment},
+        may_invite=access.may_invite(user, pending),
+        may_browse=is_operator or getattr(user, "is_staff", False),
+    )
     if form.is_valid():
         try:
-            handed = reviews.reassign(pending, form.chosen(), by=request.user)
-        except (Conflict, InvalidAnswer) as error:
+            handed = access.reassign(user, pending, form.chosen(), assignment=form.cleaned_data["assignment"] or None)
+        except InvalidAnswer as error:
+            form.add_error(None, ValidationError([reason for reasons in error.fields.values() for reason in reasons]))
+        except (Conflict, NotAllowed) as error:
             form.add_error(None, str(error))
+            pending.refresh_from_db()
+            form.data = request.POST.copy()
+            form.data["assignment"] = pending.assignment  # now that they have been told, sending it again is meant
         else:
             messages.success(request, _("Reassigned: %s") % name, fail_silently=True)
             if shortage := question.shortage(handed):
                 messages.warning(request, shortage, fail_silently=True)
             return redirect("agentflow:inbox")
-    return frame.render(request, "agentflow/reassign.html", {"title": _("Reassign"), "name": name, "form": form})
+    may_reassign = access.may_reassign(user, pending)
+    context = {
+        "title": _("Reassign") if is_operator else _("Delegate"),
+        "name": name,
+        "form": form,
+        "why": question.who_decides(user, pending),
+        "read_url": sites.admin_link(request, sites.site_for(request), pending),
+        "holder": pending.claimed_by,
+        "may_reassign": may_reassign,
+    }
+    return frame.render(request, "agentflow/reassign.html", context, 409 if form.is_bound and not may_reassign else 200)

@@ -31,3 +31,11 @@ def _relatives(root: Run) -> list[UUID]:
         originals[pk] = originals.setdefault(source, source)
     own = originals.get(root.pk)
     return [pk for pk, original in originals.items() if original == own and pk != root.pk]
+
+
+def on_forked_threads(questions: list[PendingResponse]) -> list[PendingResponse]:
+    """Those that `describe` may have something to say about, found in one query."""
+    roots = [pending.root for pending in questions]
+    near = Run.objects.filter(graph__in={one.graph for one in roots}, thread__in={one.thread for one in roots})
+    forked = set(near.filter(parent=None).exclude(fork_label="a").values_list("graph", "thread"))
+    return [pending for pending in questions if (pending.root.graph, pending.root.thread) in forked]

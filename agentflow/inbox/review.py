@@ -1,6 +1,5 @@
-"""The pages on which a question is answered, or handed on."""
+"""The page on which a user claims and answers a question."""
 
-from contextlib import suppress
 from datetime import datetime
 from typing import Any
 from uuid import UUID
@@ -14,89 +13,65 @@ from django.views.decorators.http import require_http_methods
 
 from agentflow import access, reviews
 from agentflow.display.values import moment
-from agentflow.errors import Conflict, InvalidAnswer, NotAllowed, _Misfit
-from agentflow.graph.registry import find_plan
-from agentflow.graph.review import Review
-from agentflow.inbox import frame, listing, question, undoing
-from agentflow.inbox.fields import tidy
-from agentflow.inbox.forms import CommentForm, CustomAnswer, GeneratedAnswer, report
+from agentflow.errors import Conflict, NotAllowed
+from agentflow.inbox import answering, frame, listing, question
 from agentflow.models import PendingResponse, Run, audience
 from agentflow.models.run import UNDO
-
-Editor = GeneratedAnswer | CustomAnswer
 
 
 @frame.for_users
 @require_http_methods(["GET", "HEAD", "POST"])
 def review(request: HttpRequest, pk: UUID) -> HttpResponse:
-    visible = access.own_responses(request.user)
-    pending = get_object_or_404(visible.select_related("run", "root"), pk=pk)
-    editor, is_post = _editor(request, pending), request.method == "POST"
-    comment = CommentForm(request.POST if is_post else None)
-    if is_post:
-        if recorded := _answer(request, pending, editor, comment):
-            return _onwards(request, recorded, pending.root)
-        pending = visible.select_related("run", "root").get(pk=pk)
-    may_answer = access.waiting(request.user).filter(pk=pk).exists()
-    form = editor.form if editor and may_answer else None
-    following = listing.next_after(request, pending)
-    context = question.describe(request, pending, visible, editor.readable if editor and form else []) | {
-        "may_answer": may_answer,
-        "hindrance": "" if may_answer else _hindrance(request.user, pending),
-        "form": form,
-        "comment": comment,
-        "is_refused": is_post,
-        "typed": _typed(editor, comment) if is_post and not may_answer else [],
-        "buttons": [(name, question.button_text(pending._terms, name)) for name in pending._terms.labels],
-        "undoes": undoing.steps(pending.root) if may_answer and _rejecting_ends_the_run(pending) else [],
-        "reject_text": question.button_text(pending._terms, "reject"),
-        "next_url": reverse("agentflow:review", args=[following]) + listing.query(request) if following else "",
-        "query": listing.query(request),
-    }
-    return frame.render(request, "agentflow/review.html", context, 409 if is_post and not may_answer else 200)
-
-
-def _editor(request: HttpRequest, pending: PendingResponse) -> Editor | None:
-    plan, terms = find_plan(pending.run.graph, pending.run.scope), pending._terms
-    if plan is None or not terms.edit:
-        return None
-    if (asked := _as_coded(pending)) and asked.form:
-        return CustomAnswer(request, plan.codec, asked.form, pending._plain_values())
-    return GeneratedAnswer(request, plan.codec, terms.edit, pending._plain_values())
-
-
-def _as_coded(pending: PendingResponse) -> Review | None:
-    """The review as today's code has it, if it is a node or a gate."""
-    if pending._terms.role in ("node", "gate") and (plan := find_plan(pending.run.graph, pending.run.scope)):
-        with suppress(_Misfit):
-            asked: Review | None = plan.node(pending.path.rpartition("/")[2]).review
-            return asked
-    return None
-
-
-def _rejecting_ends_the_run(pending: PendingResponse) -> bool:
-    terms, asked = pending._terms, _as_coded(pending)
-    return "reject" in terms.labels and "reject" not in {*terms.routes, *((asked and asked.routes) or ())}
-
-
-def _answer(
-    request: HttpRequest, pending: PendingResponse, editor: Editor | None, comment: CommentForm
-) -> PendingResponse | None:
-    """The row that holds the decision, or None with the reasons on the forms."""
-    decision = request.POST.get("decision", "")
-    changes = editor.changes(approving=decision == "approve") if editor and decision != "reject" else {}
-    if not comment.is_valid() or changes is None:
-        return None
+    visible = access.own_responses(request.user).select_related("run", "root", "claimant")
+    pending = get_object_or_404(visible, pk=pk)
+    forms = answering.AnswerForms(request, pending)
+    if request.method != "POST":
+        return _page(request, pending, forms)
+    if "claim" in request.POST:
+        return _claim(request, pending, forms)
     try:
-        text = comment.cleaned_data["comment"]
-        return reviews.answer(pending, decision, by=request.user, changes=changes, comment=text)
-    except InvalidAnswer as error:
-        for name, reasons in error.fields.items():
-            for reason in reasons:
-                report(editor.form if editor and name in editor.form.fields else comment, name, reason)
+        if recorded := forms.send(request.user):
+            return _onwards(request, recorded, pending.root)
     except (Conflict, NotAllowed) as error:
-        comment.add_error(None, str(error))
-    return None
+        forms.comment.add_error(None, str(error))
+    pending.refresh_from_db()
+    if made := answering.standing_answer(pending, request.user):
+        return _page(request, pending, forms, closing="", hindrance=answering.already_said(pending, made))
+    return _page(request, pending, forms, is_refused=True, refusal=_("Your answer was not recorded."))
+
+
+def _page(request: HttpRequest, pending: PendingResponse, forms: answering.AnswerForms, **said: Any) -> HttpResponse:
+    user, query = request.user, listing.query(request)
+    may_answer = access.waiting(user).filter(pk=pending.pk).exists()
+    following = listing.next_after(request, pending)
+    context = question.describe(request, pending, access.own_responses(user), forms.readable if may_answer else [])
+    context |= forms.context(may_answer=may_answer) | {
+        "hindrance": "" if may_answer else _hindrance(user, pending),
+        "is_mine": pending.claimed_by == user,
+        "undoes": answering.undone_by_rejecting(pending) if may_answer else [],
+        "reject_text": question.button_text(pending._terms, "reject"),
+        "next_url": reverse("agentflow:review", args=[following]) + query if following else "",
+        "query": query,
+    }
+    status = 409 if request.method == "POST" and not may_answer else 200
+    return frame.render(request, "agentflow/review.html", context | said, status)
+
+
+def _claim(request: HttpRequest, pending: PendingResponse, forms: answering.AnswerForms) -> HttpResponse:
+    """Its buttons send the answer's form, so that nothing typed there is lost."""
+    is_taking = request.POST["claim"] == "take"
+    try:
+        (reviews.claim if is_taking else reviews.unclaim)(pending, by=request.user)
+    except (Conflict, NotAllowed) as error:
+        forms.comment.is_valid()
+        forms.comment.add_error(None, str(error))
+        pending.refresh_from_db()
+        refusal = _("You could not claim this.") if is_taking else _("You had no claim to let go of.")
+        return _page(request, pending, forms, is_refused=True, refusal=refusal)
+    if not forms.typed() and not request.FILES:
+        return redirect(request.get_full_path())
+    pending.refresh_from_db()
+    return _page(request, pending, forms)
 
 
 def _onwards(request: HttpRequest, recorded: PendingResponse, root: Run) -> HttpResponse:
@@ -113,15 +88,25 @@ def _onwards(request: HttpRequest, recorded: PendingResponse, root: Run) -> Http
     return redirect(url + listing.query(request))
 
 
+def why_not(user: Any, pending: PendingResponse) -> str:
+    """What keeps a user from answering a question that was put to them."""
+    return question.closing(pending, list(pending.decisions.all())) or _hindrance(user, pending)
+
+
 def _hindrance(user: Any, pending: PendingResponse) -> str:
     if pending.status != "open":
         return ""
-    if pending.decisions.filter(by=user.pk).exists():
+    row = PendingResponse.objects.filter(pk=pending.pk)
+    if row.filter(audience.has_answered(user)).exists():
         return _("You have approved this. It still needs another person.")
     if pending.is_blocked:
         return _("This cannot be answered until a problem with its workflow is fixed. Nothing has been lost.")
-    if not PendingResponse.objects.filter(audience.not_barred(user), pk=pending.pk).exists():
+    if not row.filter(audience.not_barred(user)).exists():
         return _("You have edited this run, so someone else must decide.")
+    holder, until = pending.claimed_by, pending.claimed_until
+    if holder and until and access.taken(user).filter(pk=pending.pk).exists():
+        text = _("%(who)s has claimed this. It comes back to you on %(when)s if they have not answered by then.")
+        return text % {"who": holder.get_username(), "when": moment(until)}
     terms = pending._terms
     if not terms.handed:
         return _("This is no longer put to you.")
@@ -129,13 +114,3 @@ def _hindrance(user: Any, pending: PendingResponse) -> str:
     if terms.handed == "escalated":
         return _("Nobody decided in time, so on %(when)s this was passed on to someone else.") % facts
     return _("On %(when)s, %(who)s handed this to someone else.") % facts
-
-
-def _typed(editor: Editor | None, comment: CommentForm) -> list[tuple[Any, str]]:
-    """What the user wrote on a page that had gone stale."""
-    fields = [*(editor.form if editor else ()), *comment]
-    return [
-        (field.label, field.data)
-        for field in fields
-        if isinstance(field.data, str) and tidy(field.data) != tidy("" if field.initial is None else str(field.initial))
-    ]

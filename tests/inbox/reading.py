@@ -49,6 +49,9 @@ class Page(HTMLParser):
             text = re.sub("\r\n?|\n", "\r\n", data.removeprefix("\n"))
             self.fields[self._open[-1][1]["name"]] = text.replace("\x00", "\ufffd")
 
+    def links(self):
+        return [link["href"] for link in self.all("a") if "href" in link]
+
     def button(self, name):
         return next(button["value"] for button in self.all("button") if button.get("name") == name)
 

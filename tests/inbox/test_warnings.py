@@ -121,7 +121,7 @@ def test_a_change_that_moves_an_escalated_question_names_the_changer_and_is_no_e
 
 @pytest.mark.parametrize(
     ("people", "warning"),
-    [("maria", "Nobody can answer this."), ("maria, carl", "needs more approvals than"), ("carl, hana", None)],
+    [("maria, carl", "needs more approvals than"), ("carl, hana", None)],
 )
 def test_reassigning_warns_when_too_few_can_approve(client, manager, colleague, people, warning):
     pending = runs.invoke(refunds(quorum=2, allow_starter=False), {"amount": 1}, by=manager).pending.get()

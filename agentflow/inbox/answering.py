@@ -1,0 +1,109 @@
+"""A review's form and its sending, for users and guests alike."""
+
+from contextlib import suppress
+from typing import Any
+
+from django.http import HttpRequest
+from django.utils.translation import gettext as _
+
+from agentflow import reviews
+from agentflow.display.values import moment
+from agentflow.errors import InvalidAnswer, _Misfit
+from agentflow.graph.guest import Guest
+from agentflow.graph.registry import find_plan
+from agentflow.graph.review import Review
+from agentflow.inbox import question, undoing
+from agentflow.inbox.fields import tidy
+from agentflow.inbox.forms import CommentForm, CustomAnswer, GeneratedAnswer, report
+from agentflow.models import PendingResponse
+from agentflow.models.decision import Decision
+
+
+class AnswerForms:
+    """The fields for the review's `edit` keys, if it has any, and the comment."""
+
+    def __init__(self, request: HttpRequest, pending: PendingResponse) -> None:
+        self._pending, self._editor = pending, _editor(request, pending)
+        self.decision = request.POST.get("decision", "")
+        self.comment = CommentForm(request.POST if request.method == "POST" else None)
+        self.readable = self._editor.readable if self._editor else []
+
+    def send(self, by: Any) -> PendingResponse | None:
+        """The row that holds the decision, or None with the reasons on the forms. Raises Conflict and NotAllowed."""
+        editor, decision = self._editor, self.decision
+        changes = editor.changes(approving=decision == "approve") if editor and decision != "reject" else {}
+        if not self.comment.is_valid() or changes is None:
+            return None
+        try:
+            text = self.comment.cleaned_data["comment"]
+            return reviews.answer(self._pending, decision, by=by, changes=changes, comment=text)
+        except InvalidAnswer as error:
+            for name, reasons in error.fields.items():
+                for reason in reasons:
+                    report(editor.form if editor and name in editor.form.fields else self.comment, name, reason)
+        return None
+
+    def context(self, *, may_answer: bool) -> dict[str, Any]:
+        terms = self._pending._terms
+        return {
+            "may_answer": may_answer,
+            "form": self._editor.form if self._editor and may_answer else None,
+            "comment": self.comment,
+            "typed": [] if may_answer else self.typed(),
+            "buttons": [(name, question.button_text(terms, name)) for name in terms.labels],
+        }
+
+    def typed(self, *, is_blind: bool = False) -> list[tuple[Any, str]]:
+        """What the person wrote, for a page that can no longer take it.
+
+        For someone who may not see the values, leaving out the unchanged ones would confirm a guess.
+        """
+        fields = [*(self._editor.form if self._editor else ()), *self.comment]
+        return [
+            (field.label, field.data)
+            for field in fields
+            if isinstance(field.data, str)
+            and tidy(field.data) != tidy("" if is_blind or field.initial is None else str(field.initial))
+        ]
+
+
+def _editor(request: HttpRequest, pending: PendingResponse) -> GeneratedAnswer | CustomAnswer | None:
+    plan, terms = find_plan(pending.run.graph, pending.run.scope), pending._terms
+    if plan is None or not terms.edit:
+        return None
+    if (asked := _as_coded(pending)) and asked.form:
+        return CustomAnswer(request, plan.codec, asked.form, pending._plain_values())
+    return GeneratedAnswer(request, plan.codec, terms.edit, pending._plain_values())
+
+
+def _as_coded(pending: PendingResponse) -> Review | None:
+    """The review as today's code has it, if it is a node or a gate."""
+    if pending._terms.role in ("node", "gate") and (plan := find_plan(pending.run.graph, pending.run.scope)):
+        with suppress(_Misfit):
+            asked: Review | None = plan.node(pending.path.rpartition("/")[2]).review
+            return asked
+    return None
+
+
+def undone_by_rejecting(pending: PendingResponse) -> list[undoing.Step]:
+    terms, asked = pending._terms, _as_coded(pending)
+    ends_the_run = "reject" in terms.labels and "reject" not in {*terms.routes, *((asked and asked.routes) or ())}
+    return undoing.steps(pending.root) if ends_the_run else []
+
+
+def standing_answer(pending: PendingResponse, who: Any) -> Decision | None:
+    """What this user or guest has decided here, unless someone's later act withdrew the question."""
+    name = who.get_username()
+    theirs = Decision.objects.filter(**{"is_guest": True, "username": name} if isinstance(who, Guest) else {"by": who})
+    if pending.status != "withdrawn":
+        return theirs.filter(pending=pending).first()
+    if (pending.outcome, pending.closed_by) != ("changed", name):
+        return None
+    # An approval with changes may be kept on the question that it caused.
+    later = theirs.filter(pending__run=pending.run_id, pending__key=pending.key, created_at__gte=pending.closed_at)
+    return later.first()
+
+
+def already_said(pending: PendingResponse, made: Decision) -> str:
+    facts = {"what": question.button_text(pending._terms, made.decision), "when": moment(made.created_at)}
+    return _("You chose “%(what)s” on %(when)s, and that answer stands. Sending another changed nothing.") % facts

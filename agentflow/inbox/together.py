@@ -1,0 +1,143 @@
+"""The page on which several reviews are read, and approved or rejected at once."""
+
+import logging
+from contextlib import suppress
+from typing import Any, NamedTuple
+from uuid import UUID
+
+from django.db.models import Count
+from django.http import HttpRequest, HttpResponse
+from django.utils.translation import gettext as _
+from django.utils.translation import ngettext
+from django.views.decorators.http import require_http_methods
+
+from agentflow import access, reviews
+from agentflow.display import words
+from agentflow.errors import AgentflowError, InvalidAnswer
+from agentflow.inbox import answering, frame, listing, question, repeats, review
+from agentflow.inbox.forms import CommentForm
+from agentflow.inbox.showing import Shower
+from agentflow.models import PendingResponse
+from agentflow.models.decision import Decision
+from agentflow.streaming.stream import without_atomic_requests
+
+MOST = listing.PAGE_SIZE
+logger = logging.getLogger("agentflow")
+
+
+class Result(NamedTuple):
+    pending: PendingResponse | None
+    text: str
+    verdict: dict[str, str] | None = None
+    """None for a refusal."""
+
+
+# One transaction for the request would hold every run's lock to its end, and lose every answer with one.
+@without_atomic_requests
+@frame.for_users
+@require_http_methods(["GET", "HEAD", "POST"])
+def together(request: HttpRequest) -> HttpResponse:
+    is_post = request.method == "POST"
+    listed, decision = _ids(request.GET.getlist("id")), request.POST.get("decision")
+    ticked = _ids(request.POST.getlist("id")) if is_post else listed
+    comment = CommentForm(request.POST if is_post else None)
+    if max(len(listed), len(ticked)) > MOST:
+        too_many = _("Choose at most %d reviews at a time. Nothing was decided.") % MOST
+        return _page(request, [], [], comment, too_many, status=400)
+    if not is_post:
+        return _page(request, listed, ticked, comment, "")
+    if not ticked or decision not in ("approve", "reject"):
+        return _page(request, listed, ticked, comment, _("Tick at least one review, then approve or reject."))
+    if not comment.is_valid():
+        return _page(request, listed, ticked, comment, _("Nothing was decided. Please correct the comment."))
+    found, text = _own(request.user, ticked), comment.cleaned_data["comment"]
+    results = [_answer(request.user, found.get(pk), decision, text) for pk in ticked]
+    refused = [one for one in results if one.verdict is None]
+    summary = ngettext(
+        "%(done)d of %(all)d answer is recorded", "%(done)d of %(all)d answers are recorded", len(ticked)
+    )
+    context = {
+        "title": summary % {"done": len(results) - len(refused), "all": len(results)},
+        "refused": refused,
+        "recorded": [one for one in results if one.verdict],
+        "typed": [(_("Comment"), text)] if refused and text else [],
+        "query": listing.query(request),
+    }
+    return frame.render(request, "agentflow/together_result.html", context)
+
+
+def _ids(texts: list[str]) -> list[UUID]:
+    found = []
+    for text in texts:
+        with suppress(ValueError):
+            found.append(UUID(text.strip()))
+    return list(dict.fromkeys(found))
+
+
+def _own(user: Any, ids: list[UUID]) -> dict[UUID, PendingResponse]:
+    return access.own_responses(user).select_related("run", "root", "claimant").in_bulk(ids)
+
+
+def _page(
+    request: HttpRequest, listed: list[UUID], ticked: list[UUID], comment: CommentForm, error: str, status: int = 200
+) -> HttpResponse:
+    user = request.user
+    found = _own(user, listed)
+    able = set(access.waiting(user).filter(pk__in=found, bulk=True).values_list("pk", flat=True))
+    shown = [found[pk] for pk in listed if pk in able]
+    approvals = dict(Decision.objects.filter(pending__in=able).order_by().values_list("pending").annotate(Count("pk")))
+    forked, visible = repeats.on_forked_threads(shown), access.own_responses(user)
+    showers = [Shower(request, pending.run) for pending in shown]
+    items = [
+        {
+            "pending": pending,
+            "workflow": words.label(pending.graph),
+            "is_ticked": pending.pk in ticked,
+            "rows": shower.rows(pending._plain_values()),
+            "approvals": approvals.get(pending.pk, 0),
+            "quorum": pending._terms.quorum,
+            "repeat": repeats.describe(pending, visible) if pending in forked else {},
+            "undoes": answering.undone_by_rejecting(pending),
+        }
+        for pending, shower in zip(shown, showers, strict=True)
+    ]
+    context = {
+        "title": _("Decide together"),
+        "error": error,
+        "items": items,
+        "refused": [_refusal(user, found.get(pk)) for pk in listed if pk not in able],
+        "comment": comment,
+        "typed": [(_("Comment"), text)] if not items and (text := request.POST.get("comment")) else [],
+        "is_cut": any(shower.is_cut for shower in showers),
+        "query": listing.query(request),
+    }
+    return frame.render(request, "agentflow/together.html", context, status)
+
+
+def _answer(user: Any, pending: PendingResponse | None, decision: str, comment: str) -> Result:
+    if pending is None or not pending.bulk:
+        return _refusal(user, pending)
+    try:
+        recorded = reviews.answer(pending, decision, by=user, comment=comment)
+    except InvalidAnswer as error:
+        return Result(pending, str(error))
+    except AgentflowError as error:
+        pending.refresh_from_db()
+        if made := answering.standing_answer(pending, user):
+            verdict = question.verdict(pending._terms, made.decision) if made.decision == decision else None
+            return Result(pending, answering.already_said(pending, made), verdict)
+        can_answer = access.waiting(user).filter(pk=pending.pk).exists()
+        return Result(pending, str(error) if can_answer else review.why_not(user, pending))
+    except Exception:  # an error page would hide which of the others were recorded
+        logger.exception("Answering the question %s failed.", pending.pk)
+        return Result(pending, _("Something went wrong. Open it to see where it stands."))
+    text = _("This still needs another person.") if recorded.status == "open" else ""
+    return Result(pending, text, question.verdict(pending._terms, decision))
+
+
+def _refusal(user: Any, pending: PendingResponse | None) -> Result:
+    if pending is None:
+        return Result(None, _("It no longer exists, or it was not put to you."))
+    return Result(
+        pending, review.why_not(user, pending) if pending.bulk else _("This must be decided on its own page.")
+    )
