@@ -43,8 +43,10 @@ class Sessions(threading.Thread):
         self.url, self.counts, self.done = url, [], threading.Event()
 
     def run(self):
+        # All but this process's own count, since a worker's listener gives itself another name.
         sql = """SELECT count(*) FILTER (WHERE application_name = 'web'),
-                 count(*) FILTER (WHERE application_name = 'cluster') FROM pg_stat_activity"""
+                 count(*) FILTER (WHERE application_name NOT IN ('web', 'benchmark'))
+                 FROM pg_stat_activity WHERE backend_type = 'client backend'"""
         with psycopg.connect(self.url, autocommit=True) as connection:
             while not self.done.wait(0.005):
                 self.counts.append(connection.execute(sql).fetchone())
@@ -148,7 +150,7 @@ def main():
     options = parser.parse_args()
     with PostgresServer(fsync=True) as postgres, postgres_database(postgres.url) as url:
         migrate(url)
-        os.environ.update(django_env(url, flows=FLOWS, q_cluster={"log_level": "WARNING"}))
+        os.environ.update(django_env(url, flows=FLOWS, q_cluster={"log_level": "WARNING"}), PGAPPNAME="benchmark")
         django.setup()
         figures = measure(url, options)
     print(json.dumps(figures, indent=2))
