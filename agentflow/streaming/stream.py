@@ -22,7 +22,7 @@ from agentflow.streaming.poller import Batch, Watch
 
 KEEP_ALIVE = 5.0
 _STILL_HERE = b": keep-alive\n\n"
-_CONNECTED = threading.BoundedSemaphore(8)
+_CONNECTED = threading.BoundedSemaphore(4)
 """Under ASGI each request has a thread and so a connection, and after a deploy every client reconnects at once."""
 
 

@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -18,6 +18,7 @@ from agentflow.models.base import alias
 T = TypeVar("T")
 _PERMITS, _SIDE_THREADS, _WAITERS = 4, 4, 3
 _TRUSTED_FOR, _KEPT_FOR = 1.0, 60.0
+_PLENTY, _SLOW_AFTER, _PATIENCE = 6, 0.01, 0.2
 
 
 class Pool:
@@ -30,6 +31,8 @@ class Pool:
         self.permits = threading.Semaphore(_PERMITS)
         self.side = ThreadPoolExecutor(_SIDE_THREADS, thread_name_prefix="agentflow-side")
         self._idle: list[tuple[float, Any]] = []
+        self._loans: set[Loan] = set()
+        self._waiting: dict[Loan, Future[Any]] = {}
         self._lines: WeakValueDictionary[object, threading.Semaphore] = WeakValueDictionary()
         self._lock = threading.Lock()
 
@@ -40,12 +43,9 @@ class Pool:
                 line = self._lines[lock, size] = threading.Semaphore(size)
             return line
 
-    def take(self) -> Any:
-        while True:
-            with self._lock:
-                if not self._idle:
-                    break
-                since, idle = self._idle.pop()
+    def take(self, loan: "Loan") -> Any:
+        while found := self._next_free(loan):
+            since, idle = found
             if time.monotonic() - since < _TRUSTED_FOR or idle.is_usable():
                 return idle
             close(idle)
@@ -53,7 +53,28 @@ class Pool:
         fresh.inc_thread_sharing()
         return fresh
 
-    def put(self, used: Any) -> None:
+    def _next_free(self, loan: "Loan") -> tuple[float, Any] | None:
+        """None if it should open one. While plenty are lent for quick work, it first waits for one of those.
+
+        Such threads only take turns at the interpreter, so more connections would get no more done.
+        """
+        handed: Future[Any] = Future()
+        until = time.monotonic() + _PATIENCE
+        while True:
+            with self._lock:
+                if handed.done():
+                    return time.monotonic(), handed.result()
+                may_wait = self.keeps and not self._idle and time.monotonic() < until
+                if not may_wait or sum(one.busy_for() < _SLOW_AFTER for one in self._loans) < _PLENTY:
+                    self._waiting.pop(loan, None)
+                    self._loans.add(loan)
+                    return self._idle.pop() if self._idle else None
+                self._waiting[loan] = handed
+            wait([handed], _SLOW_AFTER)
+
+    def put(self, loan: "Loan", used: Any) -> None:
+        with self._lock:
+            self._loans.discard(loan)
         if used.connection is None:
             return
         if used.in_atomic_block or not used.autocommit or (used.errors_occurred and not used.is_usable()):
@@ -63,7 +84,11 @@ class Pool:
             used.errors_occurred = False
             used.queries_log.clear()
             with self._lock:
-                self._idle.append((time.monotonic(), used))
+                if first := next(iter(self._waiting), None):  # or the thread that gave it back would take it again
+                    self._loans.add(first)
+                    self._waiting.pop(first).set_result(used)
+                else:
+                    self._idle.append((time.monotonic(), used))
         else:
             close(used)
 
@@ -88,8 +113,9 @@ def close(connection: Any) -> None:
 class Loan:
     """A thread's use of a lent connection. The engine's own work also takes one of a few permits."""
 
-    def __init__(self, sessions: Sessions | None = None) -> None:
-        self._sessions = sessions
+    def __init__(self, sessions: Sessions | None = None, busy_for: Callable[[], float] = float) -> None:
+        """`busy_for` gives the seconds that the thread has been in its present call of the host's code."""
+        self._sessions, self.busy_for = sessions, busy_for
         self._connection: Any = None
         self._permits: list[bool] = []  # a list, since popping it is safe from any thread
 
@@ -97,7 +123,7 @@ class Loan:
         if self._connection is None:
             if permit:
                 self._permits.append(pool.permits.acquire())
-            connections[alias()] = self._connection = pool.take()
+            connections[alias()] = self._connection = pool.take(self)
             if self._sessions:
                 self._sessions.add(self._connection)
 
@@ -119,7 +145,7 @@ class Loan:
                 self._sessions.remove(used)
                 if self._sessions.has_ended(used):
                     close(used)
-            pool.put(used)
+            pool.put(self, used)
         self.drop_permit()
 
 

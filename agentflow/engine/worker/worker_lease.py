@@ -46,7 +46,7 @@ class WorkerLease(Lease):
     def __init__(self, run: Run, crew: Crew) -> None:
         super().__init__(run, shared=True, ended=keeper.drop)
         self._crew, self._sessions = crew, Sessions(run)
-        self.loan = Loan(self._sessions)
+        self.loan = Loan(self._sessions, self._in_hosts_code_for)
         self.started = time.monotonic()
         self.is_stalled = False
         self._room: list[bool] = []  # a list, since popping it is safe from any thread
@@ -70,6 +70,9 @@ class WorkerLease(Lease):
                     close(other)
                 if not self.watch.has_expired:
                     self.abandon()
+
+    def _in_hosts_code_for(self) -> float:
+        return time.monotonic() - self.watch.since if self.watch.call else 0
 
     def serves(self, queue: str) -> bool:
         return queue == self.run.queue
