@@ -64,7 +64,9 @@ def send(request: HttpRequest, pk: UUID) -> HttpResponse:
         form.add_error(into, _("This cannot be left empty."))
     if form.is_valid() and options.is_valid():
         # A second click repeats the key. Going back and typing something else does not.
-        key = hashlib.sha256(repr([path, *(field.data for field in (*form, *options))]).encode()).hexdigest()
+        contents = [file._identity for field in form.fields.values() for file in getattr(field.widget, "chosen", ())]
+        typed = repr([path, *(field.data for field in (*form, *options)), *contents])
+        key = hashlib.sha256(typed.encode()).hexdigest()
         try:
             _send(request.user, run, path, form.changes().get(into), options.cleaned_data.get("match"), key)
         except InvalidState as error:

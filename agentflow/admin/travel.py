@@ -207,7 +207,7 @@ def _form_page(
                 if preview.undoes:
                     messages.success(request, _("The original is being undone."))
                 return redirect(url(request, "run_change", result.root_id))
-    shower = Shower(request, base.run)
+    shower = Shower(request, base.run, lambda _file: "")  # a preview's new files belong to no run yet
     context = {
         **page,
         "name": name_of(root),

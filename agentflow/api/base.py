@@ -10,6 +10,7 @@ from django.db.models import Model, QuerySet
 from django.utils.cache import add_never_cache_headers
 from django.utils.module_loading import import_string
 from rest_framework.exceptions import NotFound
+from rest_framework.parsers import MultiPartParser
 from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
@@ -41,6 +42,8 @@ class Route:
     query: type[Input] = Input
     headers: Mapping[str, str] = field(default_factory=dict)
     streams: bool = False
+    uploads: bool = False
+    downloads: bool = False
 
     def __call__(self, handler: F) -> F:
         vars(handler)["route"] = self
@@ -50,7 +53,7 @@ class Route:
 class View(APIView):
     http_method_names = ["get", "head", "post"]
     renderer_classes = (wire.Renderer,)
-    parser_classes = (wire.Parser,)
+    parser_classes = (wire.Parser, MultiPartParser)  # with the second, DRF accepts a form that middleware has read
     content_negotiation_class = wire.Negotiation
     permission_classes = ()
     versioning_class = None
@@ -77,7 +80,7 @@ class View(APIView):
         super().initial(request, *args, **kwargs)
         route = self.route_for(request.method)
         if request.method == "POST":
-            self.given = route.body.from_body(wire.body_of(request))
+            self.given = route.body.from_body(wire.body_of(request, takes_files=route.uploads))
         else:
             self.given = route.query.from_query(request.query_params)
 

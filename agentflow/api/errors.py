@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from django.core.exceptions import RequestDataTooBig, TooManyFieldsSent
+from django.core.exceptions import RequestDataTooBig, TooManyFieldsSent, TooManyFilesSent
+from django.http.multipartparser import MultiPartParserError
 from rest_framework import exceptions
 from rest_framework.response import Response
 from rest_framework.views import exception_handler
@@ -64,7 +65,7 @@ def _translated(error: Exception) -> Exception:
             return Refusal(409, "already_answered", str(error))
         case errors.Conflict():
             return Refusal(409, "conflict", str(error))
-        case errors.AgentflowError() | TooManyFieldsSent():
+        case errors.AgentflowError() | TooManyFieldsSent() | TooManyFilesSent() | MultiPartParserError():
             return invalid({GENERAL: [str(error)]})
         case Run.DoesNotExist() | PendingResponse.DoesNotExist():  # pruned during the request
             return exceptions.NotFound()

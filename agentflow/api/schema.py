@@ -9,6 +9,7 @@ from drf_spectacular.utils import OpenApiParameter, OpenApiResponse, inline_seri
 from rest_framework import serializers
 
 from agentflow.api import fields, inputs, outputs, wire
+from agentflow.graph.file import ANY_TYPE
 
 PREFIX = "Agentflow"
 """Our components share a namespace with the host's."""
@@ -21,7 +22,7 @@ _REFUSALS = {
     409: "The status of the run, thread or question forbids this.",
     411: "The body has no Content-Length.",
     413: "The body is too large.",
-    415: "The body is not JSON.",
+    415: "The body is not JSON, nor JSON with files.",
     429: "The host's throttle refused it.",
 }
 _pages: dict[type, Any] = {}
@@ -32,6 +33,25 @@ class Schema(AutoSchema):
     def route(self) -> Any:
         view: Any = self.view
         return view.route_for(self.method)
+
+    def get_operation(self, *args: Any, **kwargs: Any) -> Any:
+        operation = super().get_operation(*args, **kwargs)
+        if operation and self.route.uploads:
+            content = operation["requestBody"]["content"]
+            content[wire.MULTIPART] = {
+                "schema": {
+                    "type": "object",
+                    "description": 'Each other part is a file, which the JSON names as `{"upload": "PART"}`.',
+                    "properties": {wire.JSON_PART: content[wire.JSON]["schema"]},
+                    "required": [wire.JSON_PART],
+                    "additionalProperties": {"type": "string", "format": "binary"},
+                },
+                "encoding": {wire.JSON_PART: {"contentType": wire.JSON}},
+            }
+        return operation
+
+    def map_parsers(self) -> list[Any]:
+        return [wire.JSON]
 
     def get_operation_id(self) -> str:
         return f"agentflow_{self.route.name}"
@@ -61,6 +81,8 @@ class Schema(AutoSchema):
         route = self.route
         shape = _page_of(route.returns) if route.many else route.returns
         found: dict[Any, Any] = {(status, wire.JSON): shape for status in route.statuses}
+        if route.downloads:
+            found = {(200, ANY_TYPE): OpenApiTypes.BINARY}
         if route.streams:
             found[200, wire.EVENT_STREAM] = OpenApiTypes.STR
             found[204] = OpenApiResponse(description="A stream was asked for, but the run is over and all was sent.")

@@ -4,19 +4,21 @@ from typing import Any
 
 from django.db import transaction
 from django.db.models import QuerySet
+from rest_framework.request import Request
 
 from agentflow import access, runs
 from agentflow.api.base import require
 from agentflow.api.errors import Refusal, forbidden, invalid
-from agentflow.api.inputs import typed
+from agentflow.api.values import typed
 from agentflow.errors import ThreadBusy, _suggest
 from agentflow.graph.registry import GRAPHS
 from agentflow.models import Run
 from agentflow.models.base import alias
 
 
-def start(user: Any, given: dict[str, Any], idempotency_key: str | None) -> tuple[Run, bool]:
+def start(request: Request, given: dict[str, Any], idempotency_key: str | None) -> tuple[Run, bool]:
     """The run, and whether it is new."""
+    user = request.user
     name, thread, if_busy = given["graph"], given.get("thread"), given["if_busy"]
     if access.is_a_chats(thread):
         raise invalid({"thread": [f"Threads that start with {access.CHAT_PREFIX!r} belong to chats. Choose another."]})
@@ -25,7 +27,7 @@ def start(user: Any, given: dict[str, Any], idempotency_key: str | None) -> tupl
     priority, lane = given.get("priority") or 0, given.get("lane") or ""
     if priority or lane:
         require(user, "change_run", "Setting a priority" if priority else "Setting a lane")
-    values = _input(name, given.get("input"))
+    values = _input(request, name, given.get("input"))
     try:
         # The verb holds the thread's lock until this ends, so nothing can slip in between it and the checks.
         with transaction.atomic(using=alias()):
@@ -56,14 +58,14 @@ def start(user: Any, given: dict[str, Any], idempotency_key: str | None) -> tupl
     return run, created
 
 
-def _input(name: str, given: dict[str, Any] | None) -> dict[str, Any]:
+def _input(request: Request, name: str, given: dict[str, Any] | None) -> dict[str, Any]:
     if name not in GRAPHS:
         startable = [known for known, graph in GRAPHS.items() if graph._plan.inputs is not None]
         raise invalid({"graph": [f"No graph named {name!r} is registered. {_suggest(name, startable)}"]})
     plan = GRAPHS[name]._plan
     if plan.inputs is None:
         raise invalid({"graph": [f"{name!r} cannot be started over HTTP, because it does not declare its inputs."]})
-    return typed(plan, given, plan.inputs)
+    return typed(request, plan, given, plan.inputs)
 
 
 def _check_sharing(user: Any, sharing: QuerySet[Run]) -> None:

@@ -1,6 +1,6 @@
 from django.urls import path
 
-from agentflow.api.views import events, history, messages, pending, runs, system
+from agentflow.api.views import events, files, history, messages, pending, runs, system
 
 # Ids are matched as text, so that a malformed one gets our JSON 404 and not the host's page.
 urlpatterns = [
@@ -11,6 +11,7 @@ urlpatterns = [
     path("runs/<str:id>/", runs.Run.as_view(), name="api-run"),
     path("runs/<str:id>/checkpoints/", history.History.as_view(), name="api-history"),
     path("runs/<str:id>/events/", events.Events.as_view(), name="api-events"),
+    path("runs/<str:id>/files/<str:file>/", files.RunFile.as_view(), name="api-run-file"),
     path("runs/<str:id>/pause/", runs.Pause.as_view(), name="api-pause"),
     path("runs/<str:id>/resume/", runs.Resume.as_view(), name="api-resume"),
     path("runs/<str:id>/retry/", runs.Retry.as_view(), name="api-retry"),
@@ -23,6 +24,7 @@ urlpatterns = [
     path("tags/", history.Tags.as_view(), name="api-tags"),
     path("pending/", pending.Questions.as_view(), name="api-questions"),
     path("pending/<str:id>/", pending.Question.as_view(), name="api-question"),
+    path("pending/<str:id>/files/<str:file>/", files.QuestionFile.as_view(), name="api-question-file"),
     path("pending/<str:id>/answer/", pending.Answer.as_view(), name="api-answer"),
     path("pending/<str:id>/reassign/", pending.Reassign.as_view(), name="api-reassign"),
 ]

@@ -8,7 +8,8 @@ from itertools import chain, compress
 from typing import Any, NoReturn
 
 from django.conf import settings
-from django.http import UnreadablePostError
+from django.core.files.base import ContentFile
+from django.http import HttpRequest, UnreadablePostError
 from pydantic_core import to_json
 from rest_framework import negotiation, parsers, renderers
 from rest_framework.exceptions import ParseError
@@ -19,6 +20,7 @@ from agentflow.api.numbers import Rounded, exact_float
 from agentflow.conf import setting
 
 JSON = "application/json"
+MULTIPART, JSON_PART = "multipart/form-data", "json"
 EVENT_STREAM = "text/event-stream"
 MAX_NESTING = 100
 _ENVELOPE_BYTES = 64 * 1024
@@ -43,13 +45,12 @@ class Parser(parsers.BaseParser):
 
     def parse(self, stream: Any, media_type: str | None = None, parser_context: Any = None) -> Any:
         request = parser_context["request"]._request
+        if request.content_type == MULTIPART:
+            return parsers.DataAndFiles(request.POST, request.FILES)
         _check_length(int(request.META["CONTENT_LENGTH"]))
         if request.content_type == JSON:
             return _decode(stream)
-        # Django's test client sends an empty form where it is given no data.
-        if request.content_type == "multipart/form-data" and not (request.POST or request.FILES):
-            return {}
-        raise Refusal(415, "unsupported_media_type", f"Send the body as JSON, with Content-Type: {JSON}.")
+        raise _not_json()
 
 
 class Negotiation(negotiation.BaseContentNegotiation):
@@ -62,11 +63,38 @@ class Negotiation(negotiation.BaseContentNegotiation):
         return Renderer(), JSON
 
 
-def body_of(request: Request) -> Any:
+def body_of(request: Request, *, takes_files: bool = False) -> Any:
     if "Transfer-Encoding" in request.headers and not request.META.get("CONTENT_LENGTH"):
         # DRF would read it as empty, and the verb would then act without its arguments.
         raise Refusal(411, "length_required", "Send the body with a Content-Length, not in chunks.")
+    if request._request.content_type == MULTIPART:
+        return _json_part(request._request, takes_files=takes_files)
     return request.data if request.stream is not None else {}
+
+
+def uploads_of(request: Request) -> dict[str, Any]:
+    return {name: upload for name, upload in request._request.FILES.items() if name != JSON_PART}
+
+
+def _json_part(request: HttpRequest, *, takes_files: bool) -> dict[str, Any]:
+    parts = [*request.POST.lists(), *request.FILES.lists()]
+    if not parts:  # Django's test client sends an empty form where it is given no data
+        return {}
+    if not takes_files:
+        raise _not_json()
+    names = [name for name, values in parts for _ in values]
+    if JSON_PART not in names or set(request.POST) - {JSON_PART}:
+        raise _not_json(
+            f" With files, send {MULTIPART}: the JSON in a part named {JSON_PART!r}, and each file in its own."
+        )
+    _object([(name, None) for name in names])
+    part = request.FILES.get(JSON_PART) or ContentFile(request.POST[JSON_PART].encode(errors="surrogatepass"))
+    _check_length(part.size or 0)
+    return _decode(part)
+
+
+def _not_json(more: str = "") -> Refusal:
+    return Refusal(415, "unsupported_media_type", f"Send the body as JSON, with Content-Type: {JSON}.{more}")
 
 
 def _check_length(length: int) -> None:

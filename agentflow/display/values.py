@@ -9,6 +9,7 @@ from enum import Enum
 from typing import Any
 
 from django.db.models import Model
+from django.template.defaultfilters import filesizeformat
 from django.utils import formats, timezone
 from django.utils.html import escape, format_html
 from django.utils.safestring import SafeString, mark_safe
@@ -16,6 +17,7 @@ from django.utils.translation import gettext as _
 from pydantic import BaseModel
 
 from agentflow.display import diff, words
+from agentflow.graph.file import File
 
 _MOST_COLUMNS, _DEEPEST = 8, 12
 _PIECES = {"same": "{}", "removed": "<del>{}</del>", "added": "<ins>{}</ins>", "gap": '<span class="af-gap">{}</span>'}
@@ -25,8 +27,10 @@ _LISTS = (list, tuple, set, frozenset, deque)
 class Painter:
     """Paints one value, or one change. It says so where it leaves something out, and sets `is_cut`."""
 
-    def __init__(self, row: Callable[[Model], SafeString], *, whole: bool = False) -> None:
-        self._row = row
+    def __init__(
+        self, row: Callable[[Model], SafeString], link: Callable[[File], str] | None = None, *, whole: bool = False
+    ) -> None:
+        self._row, self._link = row, link
         self._parts, self._letters = (10**9, 10**9) if whole else (500, 50_000)
         self.is_cut = False
 
@@ -34,6 +38,8 @@ class Painter:
         self._parts -= 1
         if isinstance(value, Model):
             return self._row(value)
+        if isinstance(value, File):
+            return self._file(value)
         if isinstance(value, Enum):
             return self.paint(getattr(value, "label", value.value), depth)
         fields = _fields(value)
@@ -71,6 +77,12 @@ class Painter:
             if self.is_cut:
                 break
         return _prose(_joined(shown))
+
+    def _file(self, file: File) -> SafeString:
+        name = format_html("<bdi>{}</bdi>", file.name)
+        if url := self._link and self._link(file):
+            name = format_html('<a href="{}" rel="noreferrer">{}</a>', url, name)
+        return format_html('<span class="af-prose">{} {}</span>', name, _quiet(filesizeformat(file.size)))
 
     def _text(self, text: str) -> SafeString:
         kept = text[: self._letters]

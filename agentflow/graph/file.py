@@ -8,13 +8,15 @@ import tempfile
 import unicodedata
 import weakref
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 from django.conf import settings
+from django.core.exceptions import ImproperlyConfigured
 from django.core.files import File as DjangoFile
 from django.core.files.storage import Storage, storages
+from django.core.files.uploadedfile import UploadedFile
 from django.template.defaultfilters import filesizeformat
 from django.utils.crypto import salted_hmac
 from django.utils.translation import gettext as _
@@ -48,10 +50,7 @@ class File:
         if not isinstance(content, DjangoFile):
             raise TypeError(f"File takes a Django File or an upload, not {type(content).__name__}.")
         name = _clean_name(content.name)
-        try:
-            self._copy = copy = _Copy(content)
-        except ValueError as error:
-            raise InvalidState(f"{name}: {error}.") from None
+        self._copy = copy = _Copy(content, name)
         kind = _content_type(getattr(content, "content_type", None), name)
         self._plain = {"id": "", "name": name, "size": copy.size, "content_type": kind, "sha256": copy.sha256}
 
@@ -100,6 +99,21 @@ class File:
     def _identity(self) -> tuple[str, str, str]:
         return self._plain["sha256"], self.name, self.content_type
 
+    def _write(self, id: str) -> None:
+        with self.open() as content:
+            saved = storage().save(path_of(id), content)
+        if saved != path_of(id):
+            storage().delete(saved)
+            raise ImproperlyConfigured('AGENTFLOW["STORAGE"] renames what it saves. Name a storage that keeps names.')
+
+    def _set_aside(self) -> "File":
+        """Stores the bytes for a form that may be shown again. Until a run holds them, `prune` may take them."""
+        stored = File._described({**self._plain, "id": _new_id()})
+        stored._copy = self._copy
+        with suppress(FileNotFoundError):  # it took them at once. The verb then stores them again
+            stored._write(stored._id)
+        return stored
+
     @classmethod
     def _described(cls, plain: Mapping[str, Any]) -> "File":
         file = cls.__new__(cls)
@@ -118,14 +132,16 @@ class File:
 class _Copy:
     """Bytes that wait to be stored, in a temporary file that goes with this object."""
 
-    def __init__(self, content: "DjangoFile[Any]") -> None:
+    def __init__(self, content: "DjangoFile[Any]", name: str) -> None:
         limit, digest, self.size = setting("MAX_FILE_BYTES"), hashlib.sha256(), 0
+        if isinstance(content, UploadedFile) and (content.size or 0) > limit:
+            raise _too_large(name, limit)
         with ExitStack() as stack:
             if content.closed:
                 try:
                     stack.enter_context(content.open("rb"))
                 except (ValueError, OSError):
-                    raise ValueError("it is closed. Wrap it in agentflow.File() while it is open") from None
+                    raise InvalidState(f"{name!r} is closed. Wrap it in agentflow.File() while it is open.") from None
             descriptor, path = tempfile.mkstemp(".agentflow", dir=settings.FILE_UPLOAD_TEMP_DIR)
             self.path = Path(path)
             discard = weakref.finalize(self, self.path.unlink, missing_ok=True)
@@ -135,14 +151,15 @@ class _Copy:
                 self.size += len(data)
                 if self.size > limit:
                     discard()
-                    raise ValueError(too_large())
+                    raise _too_large(name, limit)
                 digest.update(data)
                 target.write(data)
         self.sha256 = digest.hexdigest()
 
 
-def too_large() -> str:
-    return _("it is larger than the limit of %s") % filesizeformat(setting("MAX_FILE_BYTES"))
+def _too_large(name: str, limit: int) -> InvalidState:
+    facts = {"name": name, "limit": filesizeformat(limit)}
+    return InvalidState(_("“%(name)s” is too large. A file can be at most %(limit)s.") % facts)
 
 
 def storage() -> Storage:
@@ -168,16 +185,23 @@ def json_schema() -> dict[str, Any]:
     return {"type": "object", MARK: True, "properties": {**described, "upload": {"type": "string"}}}
 
 
+def _new_id() -> str:
+    return site() + secrets.token_hex(16)
+
+
 def _validate(value: Any, info: core_schema.ValidationInfo) -> File:
+    try:
+        return _read(value, info.context)
+    except InvalidState as error:
+        raise ValueError(str(error)) from None
+
+
+def _read(value: Any, found: Any) -> File:
     """A description opens bytes, so only one that we stored is believed. Any other may only pick from `offered`."""
     if isinstance(value, File):
         return value
     if isinstance(value, DjangoFile):
-        try:
-            return File(value)
-        except InvalidState as error:
-            raise ValueError(str(error)) from None
-    found = info.context
+        return File(value)
     if not (isinstance(found, Rows) and isinstance(value, dict)):
         raise ValueError(f"expected a Django File or an upload, not {type(value).__name__}")
     if found.offered is not None:
@@ -199,9 +223,9 @@ def _serialize(value: Any, info: core_schema.SerializationInfo) -> dict[str, Any
     file = File(value) if isinstance(value, DjangoFile) else value  # pydantic does not validate inside a dataclass
     if not isinstance(file, File):
         raise ValueError(f"expected a Django File or an upload, not {type(value).__name__}")
-    if file._id or not isinstance(info.context, Rows):
+    if not isinstance(info.context, Rows):
         return dict(file._plain)
-    id = site() + secrets.token_hex(16)
+    id = file._id or _new_id()
     info.context.files[id] = file
     return {**file._plain, "id": id}
 

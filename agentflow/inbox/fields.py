@@ -2,29 +2,38 @@
 
 import json
 from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import Any, get_args
 
 from django import forms
 from django.apps import apps
+from django.core import signing
 from django.core.exceptions import ValidationError
+from django.forms.utils import flatatt
 from django.http import HttpRequest
+from django.template.defaultfilters import filesizeformat
 from django.utils import timezone
 from django.utils.duration import duration_string
+from django.utils.html import format_html, format_html_join
+from django.utils.safestring import SafeString
 from django.utils.translation import gettext as _
 from pydantic import TypeAdapter
 from pydantic_core import to_jsonable_python
 
+from agentflow.conf import setting
 from agentflow.display import words
 from agentflow.errors import InvalidState
 from agentflow.graph.codec import Key, dumps, loads
+from agentflow.graph.file import MARK, File, path_of, storage
 from agentflow.inbox import sites
 
 ABSENT: Any = object()
 """The key has no value; or, from `clean`, the field was not touched."""
 
 _MOST_CHOICES, _ONE_LINE = 200, 80
+_RECEIPT, _RECEIPT_LASTS = "agentflow.upload", timedelta(days=1)
 
 
 def tidy(text: str) -> str:
@@ -41,6 +50,8 @@ class ValueField(forms.Field):
         self._read: Callable[[str], Any] = str
         self._identity: Callable[[Any], Any] = Decimal if schema.get("type") == "decimal" else dumps
         self._hint = ""
+        self._held: dict[str, File] = {}
+        self._uploads: dict[str, File] = {}
         self.is_readable = not key.has_refs
         """Whether the field itself tells a person what the value is."""
         value = None if plain is ABSENT else plain
@@ -59,8 +70,11 @@ class ValueField(forms.Field):
         plain = self._read(text) if text else None if self.is_nullable else self._blank
         if self._says_the_same(plain):
             return ABSENT
+        return self._parsed(plain, self._held)
+
+    def _parsed(self, plain: Any, held: dict[str, File]) -> Any:
         try:
-            return self.key.parse(plain)
+            return self.key.parse(plain, held, self._uploads)
         except InvalidState as error:
             raise ValidationError(plainly(str(error), self.key.name)) from None
 
@@ -148,6 +162,115 @@ class ValueField(forms.Field):
         self._read, self._blank, self._hint = _from_json, ABSENT, _("Written as JSON.")
         text = "" if value is None else json.dumps(value, indent=2, ensure_ascii=False)
         return _area(text, {"class": "af-code", "spellcheck": "false"}), text
+
+
+class FileValueField(ValueField):
+    """For a key that holds files: one, a list of them, or some inside a value that is written as JSON."""
+
+    def __init__(self, request: HttpRequest, key: Key, plain: Any) -> None:
+        super().__init__(request, key, plain)
+        schema = _unwrapped(key)[0]
+        self._is_one, is_list = MARK in schema, MARK in schema.get("items", ())
+        self._held = {} if plain is ABSENT else key.files(plain)
+        self._plain = [] if plain is ABSENT else plain or []
+        limit = _("At most %s for a file.") % filesizeformat(setting("MAX_FILE_BYTES"))
+        if self._is_one or is_list:
+            self.widget = Uploader(self._held if is_list or self.is_nullable else {}, None, many=is_list)
+            replaces = _("A new file replaces the present one.") if self._is_one and self._held else ""
+            self.help_text = " ".join(filter(None, (schema.get("description"), replaces, limit)))
+        else:
+            self.widget = Uploader({}, self.widget, many=True)
+            naming = _('For a file that you choose here, write {"upload": "its name.pdf"}.')
+            self.help_text = f"{self.help_text} {naming} {limit}"
+
+    def clean(self, value: Any) -> Any:
+        chosen = self.widget.receive(value)
+        if self.widget.text_area:
+            return self._with_json(value.text, chosen)
+        if not (chosen or value.removed & self.widget.removable.keys()):
+            return ABSENT
+        added = [{"id": file._id} for file in chosen]
+        if self._is_one:
+            self.widget.chosen = chosen[-1:]
+            plain: Any = added[-1] if added else None
+        else:
+            plain = [*(one for one in self._plain if one["id"] not in value.removed), *added]
+        return self._parsed(plain, self._held | {file._id: file for file in chosen})
+
+    def _with_json(self, text: str | None, chosen: list[File]) -> Any:
+        self._uploads = {file.name: file for file in chosen}
+        typed = super().clean(text)
+        used: dict[str, File] = {}
+        if typed is not ABSENT:
+            self.key.encode(typed, None, used.update)
+        if unused := [file.name for file in chosen if file._id not in used]:
+            raise ValidationError(_("The text does not use “%s”. Name it there, or untick it.") % unused[0])
+        return typed
+
+
+@dataclass(frozen=True)
+class Picked:
+    """What an `Uploader` sends."""
+
+    uploads: list[Any]
+    kept: list[str]
+    removed: set[str]
+    text: str | None
+
+
+class Uploader(forms.Widget):
+    """A browser forgets a chosen file when a form comes back. So each is set aside, and returns as a signed receipt."""
+
+    needs_multipart_form = True
+
+    def __init__(self, removable: dict[str, File], text_area: forms.Widget | None, *, many: bool) -> None:
+        super().__init__()
+        self.removable, self.text_area, self._many = removable, text_area, many
+        self.chosen: list[File] = []
+
+    def value_from_datadict(self, data: Any, files: Any, name: str) -> Picked:
+        removed = set(data.getlist(f"{name}-remove"))
+        return Picked(files.getlist(name), data.getlist(f"{name}-kept"), removed, data.get(name))
+
+    def receive(self, picked: Picked) -> list[File]:
+        """Keeps the good files, even if it raises for others."""
+        self.chosen, faults = [], []
+        for receipt in picked.kept:
+            try:
+                file = File._described(signing.loads(receipt, salt=_RECEIPT, max_age=_RECEIPT_LASTS))
+            except signing.BadSignature:
+                file = None
+            if file and storage().exists(path_of(file._id)):
+                self.chosen.append(file)
+            else:
+                faults.append(_("A file that you chose earlier is no longer here. Choose it again."))
+        for upload in picked.uploads:
+            try:
+                self.chosen.append(File(upload)._set_aside())
+            except InvalidState as error:
+                faults.append(str(error))
+        if faults:
+            raise ValidationError(faults)
+        return self.chosen
+
+    def render(self, name: str, value: Any, attrs: Any = None, renderer: Any = None) -> SafeString:
+        picked = value if isinstance(value, Picked) else Picked([], [], set(), value)
+        boxes = [
+            (f"{name}-remove", id, " checked" if id in picked.removed else "", _("Remove %s") % _named(file))
+            for id, file in self.removable.items()
+        ]
+        for file in self.chosen:
+            receipt = signing.dumps(file._plain, salt=_RECEIPT)
+            boxes.append((f"{name}-kept", receipt, " checked", _("Use %s, which you chose") % _named(file)))
+        box = '<label class="af-check af-file-choice"><input type="checkbox" name="{}" value="{}"{}> {}</label>'
+        text = self.text_area.render(name, picked.text, attrs, renderer) if self.text_area else ""
+        own = {"aria-label": _("Files")} if self.text_area else attrs or {}
+        chooser = format_html('<input type="file" name="{}"{}>', name, flatatt({**own, "multiple": self._many}))
+        return format_html("{}{}{}", text, format_html_join("", box, boxes), chooser)
+
+
+def _named(file: File) -> str:
+    return f"{file.name} ({filesizeformat(file.size)})"
 
 
 def plainly(message: str, name: str) -> str:

@@ -1,38 +1,35 @@
-"""Forms for a run's values, for an answer's comment, and for handing a question on."""
+"""Forms for a run's values, and for an answer's comment."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from django import forms
-from django.contrib.auth import get_user_model
-from django.contrib.auth.models import Group
 from django.core.exceptions import ValidationError
 from django.http import HttpRequest
 from django.utils.translation import gettext_lazy as _
 
-from agentflow import access
 from agentflow.display import conversation
 from agentflow.graph.codec import Codec, dumps
-from agentflow.inbox.fields import ABSENT, ValueField, plainly, tidy
+from agentflow.inbox.fields import ABSENT, FileValueField, ValueField, plainly, tidy
 from agentflow.models.base import load_rows
 
 PREFIX = "value"
 _LONGEST_EDITABLE = 200_000  # a browser sends every field back, and Django refuses a post of 2.5 MB
-_MOST_SUGGESTIONS = 200
 
 
 class StateForm(forms.Form):
     """A typed field for each of these keys. `left_out` names those that a page cannot edit."""
 
     def __init__(self, request: HttpRequest, codec: Codec, names: Iterable[str], values: Mapping[str, Any]) -> None:
-        super().__init__(request.POST if request.method == "POST" else None, prefix=PREFIX)
+        super().__init__(request.POST if request.method == "POST" else None, request.FILES or None, prefix=PREFIX)
         self.left_out = []
         for name in names:
             value = values.get(name)
             if name not in codec.stored or len(dumps(value)) > _LONGEST_EDITABLE or conversation.read(name, value):
                 self.left_out.append(name)
             else:
-                self.fields[name] = ValueField(request, codec.stored[name], values.get(name, ABSENT))
+                field = FileValueField if codec.stored[name].has_files else ValueField
+                self.fields[name] = field(request, codec.stored[name], values.get(name, ABSENT))
 
     def changes(self) -> dict[str, Any]:
         return {name: value for name, value in self.cleaned_data.items() if value is not ABSENT}
@@ -66,7 +63,12 @@ class CustomAnswer:
             for name in data:
                 data.setlist(name, [text.replace("\r\n", "\n") for text in data.getlist(name)])
         self._values = values
-        self.form: forms.BaseForm = form_class(data=data, initial=codec.typed(values, load_rows), prefix=PREFIX)
+        files = {"files": request.FILES} if request.FILES else {}
+        initial = codec.typed(values, load_rows)
+        self.form: forms.BaseForm = form_class(data=data, initial=initial, prefix=PREFIX, **files)
+        for name, field in self.form.fields.items():
+            if self.form.add_prefix(name) in request.FILES:  # seen only if the form comes back
+                field.help_text = _("Your browser has not kept the file that you chose. Choose it again.")
         self.readable = [field.name for field in self.form.visible_fields() if isinstance(field.initial, str)]
 
     def changes(self, *, approving: bool) -> dict[str, Any] | None:
@@ -112,36 +114,3 @@ class CommentForm(forms.Form):
         if self.data.get("decision") == "reject" and not comment:
             raise ValidationError(_("Say why you are rejecting this."))
         return comment
-
-
-class ReassignForm(forms.Form):
-    people = forms.CharField(
-        label=_("People"),
-        help_text=_("Usernames, separated by commas."),
-        required=False,
-        max_length=2000,
-        widget=forms.TextInput({"list": "af-people", "autocomplete": "off"}),
-    )
-    groups = forms.ModelMultipleChoiceField(
-        Group.objects.order_by("name"), label=_("Groups"), required=False, widget=forms.CheckboxSelectMultiple
-    )
-
-    def suggestions(self) -> list[str]:
-        users: Any = get_user_model()._default_manager
-        stored = {field.name for field in users.model._meta.fields}
-        staff = users.filter(**dict.fromkeys({"is_active", "is_staff"} & stored, True))
-        return [user.get_username() for user in staff.order_by(users.model.USERNAME_FIELD)[:_MOST_SUGGESTIONS]]
-
-    def clean_people(self) -> list[Any]:
-        names = {name.strip() for name in self.cleaned_data["people"].split(",")} - {""}
-        found = access.active_users(names)
-        if unknown := names - found.keys():
-            raise ValidationError(_("No active user is named %s.") % ", ".join(sorted(unknown)))
-        return list(found.values())
-
-    def clean(self) -> None:
-        if not self.errors and not self.chosen():
-            raise ValidationError(_("Choose at least one person or group."))
-
-    def chosen(self) -> list[Any]:
-        return [*self.cleaned_data["people"], *self.cleaned_data["groups"]]

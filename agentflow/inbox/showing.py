@@ -1,6 +1,6 @@
 """Stored values as rows for a page: typed by the graph's code where it still exists, and plain otherwise."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
@@ -15,6 +15,7 @@ from django.utils.translation import gettext as _
 
 from agentflow.display import conversation, diff, words
 from agentflow.display.values import Painter
+from agentflow.graph.file import File
 from agentflow.graph.registry import find_plan
 from agentflow.inbox import sites
 from agentflow.models import Run
@@ -39,9 +40,13 @@ def public(names: Iterable[str]) -> list[str]:
 
 
 class Shower:
-    """Shows one run's values to one user. `is_cut` says whether a page should offer `?whole`."""
+    """Shows one run's values to one user. `is_cut` says whether a page should offer `?whole`.
 
-    def __init__(self, request: HttpRequest, run: Run) -> None:
+    `link` gives a file's address, or "". The usual one is for the run's own pages.
+    """
+
+    def __init__(self, request: HttpRequest, run: Run, link: Callable[[File], str] | None = None) -> None:
+        self._run, self._link = run, link or self._link_in_run
         self._request, self._site = request, sites.site_for(request)
         self._plan = find_plan(run.graph, run.scope)
         self._whole = "whole" in request.GET
@@ -80,7 +85,7 @@ class Shower:
         return [self.row(name, side[name]).html if name in side else escape("—") for side in (left, right)]
 
     def painter(self) -> Painter:
-        self._painters.append(Painter(self._named_row, whole=self._whole))
+        self._painters.append(Painter(self._named_row, self._link, whole=self._whole))
         return self._painters[-1]
 
     def _change(self, name: str, before: Mapping[str, Any], after: Mapping[str, Any]) -> Row:
@@ -98,6 +103,9 @@ class Shower:
 
     def _typed(self, name: str, plain: Any) -> Any:
         return self._plan.codec.typed({name: plain}, _rows_or_ghosts)[name] if self._plan else plain
+
+    def _link_in_run(self, file: File) -> str:
+        return sites.link(f"{self._site.name}:agentflow_run_file", self._run.pk, file._id) if self._site else ""
 
     def _named_row(self, row: Model) -> SafeString:
         if row._state.adding:

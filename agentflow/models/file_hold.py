@@ -8,6 +8,7 @@ class FileHold(models.Model):
 
     root = models.ForeignKey("agentflow.Run", related_name="+", **LINK)
     file = models.CharField(max_length=40)
+    name = models.TextField()
 
     objects = Primary["FileHold"]()
 

@@ -4,7 +4,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from agentflow import access, runs
-from agentflow.api import inputs, outputs, paging
+from agentflow.api import inputs, outputs, paging, values
 from agentflow.api.base import Route, View, find
 from agentflow.api.views.runs import result, run_for
 from agentflow.graph.registry import find_plan
@@ -31,11 +31,12 @@ class Checkpoint(View):
 
 
 class Fork(View):
-    @Route("checkpoints_fork", ("fork_run",), outputs.RunResult, statuses=(201,), body=inputs.Fork)
+    @Route("checkpoints_fork", ("fork_run",), outputs.RunResult, statuses=(201,), body=inputs.Fork, uploads=True)
     def post(self, request: Request, id: str) -> Response:
         """Starts a new run on the same thread from this checkpoint, and returns its top-level run."""
         checkpoint = find(access.checkpoints(request.user).defer("snapshot"), id)
-        changes = inputs.typed(find_plan(checkpoint.run.graph, checkpoint.run.scope), self.given.get("changes"))
+        plan = find_plan(checkpoint.run.graph, checkpoint.run.scope)
+        changes = values.typed(request, plan, self.given.get("changes"), present=checkpoint._plain_state)
         return result(request, runs.fork(checkpoint, changes, by=request.user), 201)
 
 

@@ -8,6 +8,7 @@ from agentflow import access
 from agentflow.api import inputs, outputs
 from agentflow.api.base import Route, View
 from agentflow.api.errors import invalid
+from agentflow.api.values import Uploads
 from agentflow.api.views.runs import result
 from agentflow.errors import InvalidState, _suggest
 from agentflow.graph.registry import GRAPHS, find_plan
@@ -20,6 +21,7 @@ class Messages(View):
         ("add_message",),
         outputs.RunResult,
         body=inputs.Message,
+        uploads=True,
         headers={"Idempotency-Key": "Repeating it on the same thread stores nothing, even after the run has ended."},
     )
     def post(self, request: Request) -> Response:
@@ -32,7 +34,9 @@ class Messages(View):
         plan, node = top.waits[path]
         options = {"match": self.given.get("match"), "idempotency_key": request.headers.get("Idempotency-Key")}
         try:
-            value = plan.codec.keys[node.action.into].parse(value) if node.action.into else value
+            uploads = Uploads(request)
+            value = plan.codec.keys[node.action.into].parse(value, uploads=uploads) if node.action.into else value
+            uploads.check_used()
             run = access.send_in_scope(request.user, graph, thread, path, value, **options)
         except InvalidState as error:
             raise InvalidState(str(error), "value" if error.key == node.action.into else error.key) from None

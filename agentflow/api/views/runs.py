@@ -1,10 +1,12 @@
 """Runs, and the verbs that act on them."""
 
+from typing import Any
+
 from rest_framework.request import Request
 from rest_framework.response import Response
 
 from agentflow import access, models, runs
-from agentflow.api import inputs, outputs, paging, starting
+from agentflow.api import inputs, outputs, paging, starting, values
 from agentflow.api.base import Route, View, find, require
 from agentflow.api.outputs import RunResult
 from agentflow.graph.registry import find_plan
@@ -23,6 +25,11 @@ def run_for(request: Request, id: str) -> models.Run:
     return find(access.runs(request.user), id)
 
 
+def _typed(request: Request, run: models.Run, given: dict[str, Any] | None) -> dict[str, Any]:
+    plan = find_plan(run.graph, run.scope)
+    return values.typed(request, plan, given, present=lambda: run.head._plain_state() if run.head else {})
+
+
 class Runs(View):
     @Route("runs_list", ("view_run",), outputs.Run, many=True, query=inputs.RunFilter)
     def get(self, request: Request) -> Response:
@@ -38,6 +45,7 @@ class Runs(View):
         RunResult,
         statuses=(201, 200),
         body=inputs.Start,
+        uploads=True,
         headers={"Idempotency-Key": "Repeating it for the same graph and user returns the first run."},
     )
     def post(self, request: Request) -> Response:
@@ -46,7 +54,7 @@ class Runs(View):
         `replace`, a `priority`, a `lane`, or a thread that someone else's run holds or remembers, also needs
         `agentflow.change_run`.
         """
-        run, created = starting.start(request.user, self.given, request.headers.get("Idempotency-Key"))
+        run, created = starting.start(request, self.given, request.headers.get("Idempotency-Key"))
         return result(request, run, 201 if created else 200)
 
 
@@ -65,7 +73,7 @@ class Pause(View):
 
 
 class Resume(View):
-    @Route("runs_resume", ("change_run", "fork_run"), RunResult, body=inputs.Resume)
+    @Route("runs_resume", ("change_run", "fork_run"), RunResult, body=inputs.Resume, uploads=True)
     def post(self, request: Request, id: str) -> Response:
         """Continues a paused run. It needs `agentflow.fork_run` with an update, and `agentflow.change_run` without."""
         update = self.given.get("update")
@@ -75,7 +83,9 @@ class Resume(View):
             require(request.user, "change_run", "Resuming")
         run = run_for(request, id)
         if update and len(pauses := run.pending.filter(kind="interrupt")[:2]) == 1:  # or else the verb refuses
-            update = inputs.typed(find_plan(run.graph, pauses[0].run.scope), update)
+            update = _typed(request, pauses[0].run, update)
+        elif not update:
+            values.Uploads(request).check_used()
         return result(request, runs.resume(run, update, by=request.user, step=self.given["step"]))
 
 
@@ -101,10 +111,10 @@ class Release(View):
 
 
 class Edit(View):
-    @Route("runs_edit", ("fork_run",), RunResult, body=inputs.Edit)
+    @Route("runs_edit", ("fork_run",), RunResult, body=inputs.Edit, uploads=True)
     def post(self, request: Request, id: str) -> Response:
         """Adds a checkpoint that replaces values. Open reviews are asked again."""
         run = run_for(request, id)
-        changes = inputs.typed(find_plan(run.graph, run.scope), self.given.get("changes"))
+        changes = _typed(request, run, self.given.get("changes"))
         goto, keep_key = self.given.get("goto"), self.given["keep_key"]
         return result(request, runs.edit(run, changes, goto=goto, by=request.user, keep_key=keep_key))

@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any
 from uuid import UUID
 
-from django.core.exceptions import ImproperlyConfigured
 from django.db import transaction
 
 from agentflow.engine import db
@@ -33,12 +32,14 @@ def hold(root: UUID, files: Mapping[str, File]) -> None:
     with db.writing():
         if db.is_postgres():
             db.query("SELECT pg_advisory_xact_lock_shared(key) FROM unnest(%s::bigint[]) AS key", [_locks(wanted)])
-        FileHold.objects.bulk_create([FileHold(root_id=root, file=id) for id in wanted], _BATCH)
+        FileHold.objects.bulk_create([FileHold(root_id=root, file=id, name=files[id].name) for id in wanted], _BATCH)
         for id in wanted:
-            if not files[id]._id:
-                _write(path_of(id), files[id])
-            elif not storage().exists(path_of(id)):
-                raise InvalidState(f"The file {files[id].name!r} has been deleted, with the last run that held it.")
+            file = files[id]
+            if file._id and storage().exists(path_of(id)):
+                continue
+            if file._copy is None:
+                raise InvalidState(f"The file {file.name!r} has been deleted, since no run held it any longer.")
+            file._write(id)
 
 
 def forget(roots: Collection[UUID]) -> None:
@@ -67,14 +68,6 @@ def without_ids(plain: Any, files: Iterable[str]) -> Any:
         return plain
     ids = set(files)
     return ID.sub(lambda found: "" if found[0] in ids else found[0], dumps(plain))
-
-
-def _write(path: str, file: File) -> None:
-    with file.open() as content:
-        saved = storage().save(path, content)
-    if saved != path:
-        storage().delete(saved)
-        raise ImproperlyConfigured('AGENTFLOW["STORAGE"] renames what it saves. Name a storage that keeps names.')
 
 
 def _delete_unheld(ids: list[str]) -> None:
