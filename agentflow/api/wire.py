@@ -84,9 +84,7 @@ def _json_part(request: HttpRequest, *, takes_files: bool) -> dict[str, Any]:
         raise _not_json()
     names = [name for name, values in parts for _ in values]
     if JSON_PART not in names or set(request.POST) - {JSON_PART}:
-        raise _not_json(
-            f" With files, send {MULTIPART}: the JSON in a part named {JSON_PART!r}, and each file in its own."
-        )
+        raise _not_json(f" With files, put the JSON in a part named {JSON_PART!r}, and each file in one of its own.")
     _object([(name, None) for name in names])
     part = request.FILES.get(JSON_PART) or ContentFile(request.POST[JSON_PART].encode(errors="surrogatepass"))
     _check_length(part.size or 0)

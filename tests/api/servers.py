@@ -13,10 +13,11 @@ COMMANDS = {
 
 
 class Server(ProcessGroup):
-    def __init__(self, name, database_url, *, settings="tests.api.host", flows=("tests.api.flows",)):
+    def __init__(self, name, database_url, *, settings="tests.api.host", flows=("tests.api.flows",), overrides=None):
         port = free_port()
         command, ready = COMMANDS[name]
-        env = {**django_env(database_url, flows=flows), "DJANGO_SETTINGS_MODULE": settings, "TEST_SERVER": name}
+        env = django_env(database_url, flows=flows, settings=overrides)
+        env |= {"DJANGO_SETTINGS_MODULE": settings, "TEST_SERVER": name}
         super().__init__([sys.executable, "-m", *command.format(port=port).split()], ready=ready, env=env)
         self.port, self.url = port, f"http://127.0.0.1:{port}"
         self.api = f"{self.url}/agentflow/api"

@@ -16,6 +16,7 @@ from tests.api import flows
 from tests.api.helpers import waiting_payment
 from tests.api.servers import Server
 from tests.support.cluster import django_env
+from tests.files import flows as file_flows
 from tests.support.factories import PASSWORD, SuperuserFactory
 from tests.support.matrix import rounds
 from tests.support.processes import ROOT
@@ -53,6 +54,10 @@ def test_the_api_works_without_the_extra(database_url):
 def good_request(operation):
     """A path and a body with which the operation succeeds, on rows of its own."""
     verb = operation.path.split("/")[-2]
+    if verb == "{file}":
+        run = runs.invoke(file_flows.purchase, file_flows.order())
+        row = run.pending.get() if "/pending/" in operation.path else run
+        return {"id": str(row.pk), "file": run.state["quote"]._id}, {}
     if verb == "messages":
         return {}, {"graph": "api_listening", "thread": runs.invoke(flows.listening).thread, "name": "news"}
     if verb in ("retry", "release"):
@@ -75,15 +80,17 @@ def good_request(operation):
     return path, bodies.get(verb, {}) if operation.method == "post" else {}
 
 
-def test_schemathesis_finds_no_server_error_and_no_mismatch(transactional_db, database_url):
+def test_schemathesis_finds_no_server_error_and_no_mismatch(transactional_db, database_url, settings, tmp_path):
+    settings.MEDIA_ROOT = str(tmp_path)
+    host = {"flows": [flows, file_flows], "overrides": {"MEDIA_ROOT": str(tmp_path)}}
     auth = (SuperuserFactory(groups=["managers"]).username, PASSWORD)
-    with Server("gunicorn", database_url, settings="tests.settings") as server:
+    with Server("gunicorn", database_url, settings="tests.settings", **host) as server:
         schema = schemathesis.openapi.from_url(f"{server.url}/schema/", timeout=60)
         operations = [found.ok() for found in schema.get_all_operations() if "/agentflow/" in found.ok().path]
-        assert len(operations) == 22
+        assert len(operations) == 24
         for operation in operations:
             path, body = good_request(operation)
-            case = operation.Case(path_parameters=path, **({"body": body} if body else {}))
+            case = operation.Case(path_parameters=path, **({"body": body, "media_type": "application/json"} if body else {}))
             assert case.call_and_validate(auth=auth, checks=CHECKS).status_code < 300, operation.label
             fuzz(operation, auth)
 

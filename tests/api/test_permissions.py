@@ -11,6 +11,7 @@ from agentflow import runs
 from agentflow.api.urls import urlpatterns
 from tests.api import flows
 from tests.api.helpers import EVERY_PERMISSION, ROOT, Api, every_row, waiting_payment
+from tests.files import flows as file_flows
 from tests.support.factories import PASSWORD, SuperuserFactory, UserFactory
 
 pytestmark = pytest.mark.django_db
@@ -43,6 +44,7 @@ CASES = [
     Case("GET", "runs/{waiting}/checkpoints/", VIEW),
     Case("GET", "runs/{waiting}/events/", VIEW),
     Case("STREAM", "runs/{waiting}/events/", VIEW),
+    Case("GET", "runs/{purchase}/files/{file}/", VIEW),
     Case("GET", "checkpoints/{checkpoint}/", VIEW),
     Case("POST", "runs/{waiting}/pause/", CHANGE),
     Case("POST", "runs/{paused}/resume/", CHANGE),
@@ -54,6 +56,7 @@ CASES = [
     Case("POST", "checkpoints/{checkpoint}/fork/", FORK, success=201),
     Case("GET", "pending/", SIGNED_IN, outsider=200),
     Case("GET", "pending/{assigned}/", ["assignee"], others=404),
+    Case("GET", "pending/{quoted}/files/{file}/", ["assignee"], others=404),
     Case("POST", "pending/{assigned}/answer/", ["assignee"], {"decision": "approve"}, others=404),
     Case("GET", "pending/{unassigned}/", ["superuser", "answer_pendingresponse"], others=404),
     Case(
@@ -68,11 +71,16 @@ CASES = [
 
 
 @pytest.fixture
-def ids(scoped):
+def ids(scoped, settings):
+    settings.STORAGES = {**settings.STORAGES, "default": {"BACKEND": "django.core.files.storage.InMemoryStorage"}}
+    purchase = runs.invoke(file_flows.purchase, file_flows.order())
     waiting, paused = waiting_payment(), runs.invoke(flows.nested)
     runs.invoke(flows.private)
     runs.invoke(flows.listening, thread="t")
     return {
+        "purchase": purchase.pk,
+        "quoted": purchase.pending.get().pk,
+        "file": purchase.state["quote"]._id,
         "waiting": waiting.pk,
         "checkpoint": waiting.head_id,
         "assigned": waiting.pending.get().pk,

@@ -21,6 +21,7 @@ from agentflow.models.notice import Notice
 from agentflow.models.once_result import OnceResult
 from agentflow.models.planner import along_indexes
 from agentflow.models.start_key import StartKey
+from agentflow.models.subject import Subject
 
 BATCH = 200
 _TABLES: list[tuple[Any, str]] = [
@@ -33,6 +34,7 @@ _TABLES: list[tuple[Any, str]] = [
     (Notice, "root"),
     (OnceResult, "root"),
     (Editor, "root"),
+    (Subject, "root"),
     (StartKey, "run"),
     (Event, "root"),
     (Tag, "run"),
