@@ -52,6 +52,10 @@ class Protocol(ABC):
     def pause(self, standing: Standing) -> Iterator[Any]:
         """Ends the response with questions for the user."""
 
+    def result(self, content: str) -> Any:
+        """What the client is given of a call's result, which is stored as text."""
+        return content
+
     def replay(self, conversation: Conversation, run: Run, pieces: list[Piece]) -> Iterator[Any]:
         """A reply from its beginning, for a client that may have some of it."""
         return self.tell(pieces)
@@ -76,7 +80,8 @@ class Protocol(ABC):
                     yield from self._handle(native.FunctionToolCallEvent(part, args_valid=True))
                 case Result(call, status, content):
                     outcome = _OUTCOMES.get(status, "failed")
-                    returned = native.ToolReturnPart(call["name"], content, call["id"], outcome=outcome)
+                    shown = self.result(content) if status == "ok" else content
+                    returned = native.ToolReturnPart(call["name"], shown, call["id"], outcome=outcome)
                     yield from self._handle(native.FunctionToolResultEvent(returned))
 
     def end_words(self) -> Iterator[Any]:

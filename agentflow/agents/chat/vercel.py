@@ -1,6 +1,7 @@
 """The UI message stream of Vercel's AI SDK, version 6 and later. A turn's whole reply is one message."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, Literal
 
 from pydantic import Field
@@ -11,6 +12,7 @@ from pydantic_ai.ui.vercel_ai.response_types import (
     StartChunk,
     ToolApprovalRequestChunk,
 )
+from pydantic_core import from_json
 
 from agentflow.agents.chat.asking import Refusal, Said, Shape, Ticket, Verdict, only_text, shaped
 from agentflow.agents.chat.conversation import Turn
@@ -77,6 +79,9 @@ class Vercel(Protocol):
     def restart(self) -> Any:
         return DataChunk(type="data-restart", data={})
 
+    def result(self, content: str) -> Any:
+        return _structured(content)
+
     def output(self, value: Any) -> Iterator[Any]:
         yield DataChunk(type="data-answer", data=value)
 
@@ -84,6 +89,14 @@ class Vercel(Protocol):
         for question in standing.questions:
             yield ToolApprovalRequestChunk(approval_id=str(question.ticket), tool_call_id=question.call["id"])
         yield from at_once(self.adapter.after_stream())
+
+
+def _structured(content: str) -> Any:
+    """Front ends draw a result from its fields. A bare "7" may have been text, so only objects and lists are read."""
+    if content.startswith(("{", "[")):
+        with suppress(ValueError):
+            return from_json(content, allow_inf_nan=False)
+    return content
 
 
 def _reply_id(run: Run) -> str:
@@ -107,7 +120,7 @@ def _parts(turn: Turn) -> list[dict[str, Any]]:
                 calls[call["id"]] = {"type": f"tool-{call['name']}", "state": "input-available", **asked}
                 parts.append(calls[call["id"]])
             case Result(call, "ok", content):
-                calls[call["id"]].update(state="output-available", output=content)
+                calls[call["id"]].update(state="output-available", output=_structured(content))
             case Result(call, "rejected"):
                 calls[call["id"]].update(state="output-denied", approval={"id": call["id"], "approved": False})
             case Result(call, _, content):
