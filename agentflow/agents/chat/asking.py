@@ -7,6 +7,7 @@ from uuid import UUID
 
 from django.conf import settings
 from django.http import HttpRequest
+from django.utils.translation import gettext as _
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic.alias_generators import to_camel
 from pydantic_core import from_json
@@ -21,8 +22,8 @@ _APPROVAL_ID = re.compile(r"([0-9a-f]{32})-([0-9]{1,15})")
 class Refusal(Exception):
     """Its text is the whole response, since stock clients show that to the user."""
 
-    def __init__(self, status: int, text: str) -> None:
-        super().__init__(text)
+    def __init__(self, status: int, text: object) -> None:
+        super().__init__(str(text))
         self.status = status
 
 
@@ -67,17 +68,17 @@ class Said:
 
     def __post_init__(self) -> None:
         if not self.text.strip():
-            raise Refusal(400, "The message is empty.")
+            raise Refusal(400, _("The message is empty."))
         if len(self.text) > MOST_CHARACTERS:
-            raise Refusal(413, f"The message is too long. It can have {MOST_CHARACTERS:,} characters.")
+            raise Refusal(413, _("The message is too long. It can have %s characters.") % f"{MOST_CHARACTERS:,}")
 
 
 def no_such_question() -> Refusal:
-    return Refusal(404, "This chat has put no such question to you.")
+    return Refusal(404, _("This chat has put no such question to you."))
 
 
 def only_text() -> Refusal:
-    return Refusal(400, "A message can hold only text, and no files.")
+    return Refusal(400, _("A message can hold only text, and no files."))
 
 
 def chat_id(given: str | None) -> str:
@@ -92,7 +93,7 @@ def body_of(request: HttpRequest) -> bytes:
     most = min(settings.DATA_UPLOAD_MAX_MEMORY_SIZE or MOST_BYTES, MOST_BYTES)
     body = request.read(most + 1)  # A body that comes in chunks has no Content-Length to go by.
     if len(body) > most:
-        raise Refusal(413, "The request is too large. Send only the newest message, or start a new chat.")
+        raise Refusal(413, _("The request is too large. Send only the newest message, or start a new chat."))
     return body
 
 

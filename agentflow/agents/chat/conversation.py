@@ -9,6 +9,8 @@ from uuid import UUID
 
 from django.db import transaction
 from django.db.models import QuerySet
+from django.utils.translation import gettext as _
+from django.utils.translation import gettext_lazy
 
 from agentflow import AlreadyAnswered, Conflict, InvalidAnswer, InvalidState, NotAllowed, access, reviews, runs
 from agentflow.agents.chat.asking import MOST_VERDICTS, Refusal, Said, Verdict, no_such_question
@@ -21,9 +23,10 @@ from agentflow.models.event import _step_event
 from agentflow.models.run import ENTER, UNDO
 
 MOST_TURNS = 200
-_BUSY = "Your last message is still being dealt with. Send this one when it has been answered."
-_FINAL = "A message that was sent cannot be changed. Send a new one."
-_STUCK = "This chat cannot go on until someone has looked at it. Please start a new one."
+_BUSY = gettext_lazy("Your last message is still being dealt with. Send this one when it has been answered.")
+_FINAL = gettext_lazy("A message that was sent cannot be changed. Send a new one.")
+_SETTLED = gettext_lazy("This has already been settled another way. Reload the chat to see how.")
+_STUCK = gettext_lazy("This chat cannot go on until someone has looked at it. Please start a new one.")
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ class Conversation:
         try:
             run = self._start(said)
         except InvalidState as error:
-            raise Refusal(400, f"The message cannot be stored. {error}") from None
+            raise Refusal(400, _("The message cannot be stored. %s") % error) from None
         except Conflict:
             raise Refusal(409, _FINAL) from None
         return run, vars(run)["_created"]
@@ -138,10 +141,10 @@ class Conversation:
             pending.refresh_from_db()
             own = pending.decisions.filter(by=self.user.pk).values_list("decision", flat=True).last()
             if ((own or pending.outcome) == "approve") != verdict.approved:
-                raise Refusal(409, "This has already been settled another way. Reload the chat to see how.") from None
+                raise Refusal(409, _SETTLED) from None
             return False
         except InvalidAnswer as error:
-            raise Refusal(400, f"The answer was not accepted. {error}") from None
+            raise Refusal(400, _("The answer was not accepted. %s") % error) from None
         except (NotAllowed, Conflict):
-            raise Refusal(409, "You cannot answer this question now. Reload the chat.") from None
+            raise Refusal(409, _("You cannot answer this question now. Reload the chat.")) from None
         return True

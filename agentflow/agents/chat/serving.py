@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
+from django.utils.translation import gettext as _
 from pydantic_core import to_json
 
 from agentflow.agents.chat import asking
@@ -51,7 +52,7 @@ class Server:
 
     def _admit(self) -> None:
         if not is_active(getattr(self.request, "user", None)):
-            raise Refusal(403, "Sign in to chat.")
+            raise Refusal(403, _("Sign in to chat."))
 
     def _reply(self, conversation: Conversation, run: Run, *, has_seen: int | None) -> HttpResponseBase:
         reply = Reply(conversation, run, self.protocol, duration_for(self.request))

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from django.utils.translation import gettext_lazy
+
 from agentflow import access
 from agentflow.agents.chat.asking import Ticket
 from agentflow.agents.messages import Call
@@ -11,10 +13,10 @@ from agentflow.models.run import MOVING
 
 State = Literal["working", "asking", "waiting", "done", "failed"]
 
-_FAILED = "Something went wrong, and this reply could not be finished."
-_STOPPED = "This reply was stopped before it was finished."
-_FOR_REVIEW = "This is waiting for someone to review it. The answer will appear here."
-_FOR_NEWS = "This is taking a while. The answer will appear here."
+_FAILED = gettext_lazy("Something went wrong, and this reply could not be finished.")
+_STOPPED = gettext_lazy("This reply was stopped before it was finished.")
+_FOR_REVIEW = gettext_lazy("This is waiting for someone to review it. The answer will appear here.")
+_FOR_NEWS = gettext_lazy("This is taking a while. The answer will appear here.")
 
 
 @dataclass(frozen=True)
@@ -51,14 +53,14 @@ def standing_of(run: Run, user: Any, open_calls: dict[str, Call], position: int)
     if run.status == "completed":
         return Standing("done")
     if run.status not in ("waiting", "blocked"):
-        return Standing("failed", _FAILED if run.error else _STOPPED)
+        return Standing("failed", str(_FAILED if run.error else _STOPPED))
     questions: dict[str, Question] = {}
     for pending in access.waiting(user).filter(root=run.pk, kind="review"):
         if call := _call_behind(pending.run, open_calls):  # a call shows one question at a time
             questions.setdefault(call["id"], Question(Ticket(pending.pk, position), call, pending))
     if questions:
         return Standing("asking", questions=list(questions.values()))
-    return Standing("waiting", _FOR_REVIEW if run.pending.exclude(kind="interrupt").exists() else _FOR_NEWS)
+    return Standing("waiting", str(_FOR_REVIEW if run.pending.exclude(kind="interrupt").exists() else _FOR_NEWS))
 
 
 def _call_behind(asker: Run, open_calls: dict[str, Call]) -> Call | None:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from django.utils.translation import gettext as _
 from pydantic_core import from_json, to_json
 
 from agentflow.agents.messages import Call, Message
@@ -14,8 +15,6 @@ from agentflow.models.event import Event
 
 MODEL = "model"
 """The node of both kinds of agent whose events are the reply."""
-
-_INSTEAD = {"rejected": "This was not approved.", "failed": "This did not work.", "invalid": "This did not work."}
 
 
 @dataclass
@@ -89,7 +88,7 @@ class Transcript:
     def abandon_calls(self) -> list[Piece]:
         """For a turn that has stopped. Nobody here knows whether these acted."""
         calls, self.open_calls = self.open_calls, {}
-        return [Result(call, "failed", "This did not finish.") for call in calls.values()]
+        return [Result(call, "failed", _("This did not finish.")) for call in calls.values()]
 
     def _read(self, event: Event) -> None:
         data = event.data
@@ -196,4 +195,6 @@ def inherited(run: Run) -> list[Event]:
 def _result(call: Call, message: Message) -> Result:
     """An error's text and a reviewer's comment are for the model alone."""
     status = message.get("status", "failed")
-    return Result(call, status, message["content"][: message.get("comment_at")] if status == "ok" else _INSTEAD[status])
+    if status == "ok":
+        return Result(call, status, message["content"][: message.get("comment_at")])
+    return Result(call, status, _("This was not approved.") if status == "rejected" else _("This did not work."))

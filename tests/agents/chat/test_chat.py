@@ -2,7 +2,7 @@
 
 import io
 import json
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import pydantic_ai
 import pytest
@@ -269,6 +269,24 @@ def test_a_typed_answer_arrives_as_text_and_as_data_and_not_as_a_call(chat):
         assert [one.get("data") or one["result"] for one in heard.of("data-answer", "RUN_FINISHED")] == [trip]
     assert chat.lines() == ["visit Oslo", heard.text] * 2
     assert "final_result" not in json.dumps([heard.chunks, chat.history()])
+
+
+@pytest.mark.parametrize("result", [{"kind": "binary", "days": [1, None]}, [1], "7", "[not JSON", "[NaN]"])
+def test_a_result_keeps_its_fields(serve, result):
+    def look() -> Any:
+        return result
+
+    chat = serve(call("look"), "Done.", tools=[look])
+    assert chat.say("Go").results == [result]
+    assert chat.lines() == ["Go", result, "Done."]
+
+
+def test_what_the_chat_itself_says_is_translated(own, monkeypatch):
+    monkeypatch.setattr("django.utils.translation.trans_real.DjangoTranslation.gettext", lambda _, text: text.upper())
+    assert own.say("fail").errors == [FAILED.upper()]
+    assert own.say("crash it").results == ["THIS DID NOT WORK."]
+    own.say("confirm ada")
+    assert refusal(own.send("Hello?"))[1].startswith("YOUR LAST MESSAGE")
 
 
 def shout(words: str) -> str:
