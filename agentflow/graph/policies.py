@@ -18,7 +18,7 @@ _LONGEST = 1000 * 365 * 86400
 def seconds(duration: Any, what: str) -> float:
     value = duration.total_seconds() if isinstance(duration, timedelta) else duration
     if isinstance(value, bool) or not isinstance(value, int | float | Decimal) or not 0 <= value <= _LONGEST:
-        raise InvalidGraph(f"{what} must be a number of seconds or a timedelta, and not negative: got {duration!r}.")
+        raise InvalidGraph(f"{what} must be seconds or a timedelta, not negative or over 1,000 years: {duration!r}.")
     return float(value)
 
 
