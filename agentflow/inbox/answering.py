@@ -13,7 +13,7 @@ from agentflow.graph.guest import Guest
 from agentflow.graph.registry import find_plan
 from agentflow.graph.review import Review
 from agentflow.inbox import question, undoing
-from agentflow.inbox.fields import tidy
+from agentflow.inbox.fields import Picked, tidy
 from agentflow.inbox.forms import CommentForm, CustomAnswer, GeneratedAnswer, report
 from agentflow.models import PendingResponse
 from agentflow.models.decision import Decision
@@ -23,7 +23,7 @@ class AnswerForms:
     """The fields for the review's `edit` keys, if it has any, and the comment."""
 
     def __init__(self, request: HttpRequest, pending: PendingResponse) -> None:
-        self._pending, self._editor = pending, _editor(request, pending)
+        self._pending, self._editor, self._files = pending, _editor(request, pending), request.FILES
         self.decision = request.POST.get("decision", "")
         self.comment = CommentForm(request.POST if request.method == "POST" else None)
         self.readable = self._editor.readable if self._editor else []
@@ -58,13 +58,17 @@ class AnswerForms:
 
         For someone who may not see the values, leaving out the unchanged ones would confirm a guess.
         """
-        fields = [*(self._editor.form if self._editor else ()), *self.comment]
-        return [
-            (field.label, field.data)
-            for field in fields
-            if isinstance(field.data, str)
-            and tidy(field.data) != tidy("" if is_blind or field.initial is None else str(field.initial))
-        ]
+        found = []
+        for field in (*(self._editor.form if self._editor else ()), *self.comment):
+            text = field.data.text if isinstance(field.data, Picked) else field.data
+            initial = "" if is_blind or field.initial is None else str(field.initial)
+            if isinstance(text, str) and tidy(text) != tidy(initial):
+                found.append((field.label, text))
+            found += [(field.label, str(upload.name)) for upload in self._files.getlist(field.html_name)]
+        return found
+
+    def is_touched(self) -> bool:
+        return bool(self.typed()) or (self._editor is not None and self._editor.changes(approving=False) != {})
 
 
 def _editor(request: HttpRequest, pending: PendingResponse) -> GeneratedAnswer | CustomAnswer | None:

@@ -54,7 +54,7 @@ def for_users(view: Callable[..., HttpResponse]) -> Callable[..., HttpResponse]:
 def _login_url(request: HttpRequest) -> str | None:
     """The admin's login where LOGIN_URL leads nowhere. None stands for LOGIN_URL."""
     site = None if _has_own_login() else sites.site_for(request)
-    return site and sites.link(f"{site.name}:login")
+    return sites.link(f"{site.name}:login") if site else None
 
 
 def _has_own_login() -> bool:
@@ -69,5 +69,5 @@ def _has_own_login() -> bool:
         with suppress(Resolver404):
             found = resolve(candidate)
             # A CMS's catch-all pattern matches Django's default, and then answers 404.
-            return settings.LOGIN_URL != global_settings.LOGIN_URL or not (found.args or found.captured_kwargs)
+            return settings.LOGIN_URL != global_settings.LOGIN_URL or not (found.args or "<" in found.route)
     return False

@@ -3,21 +3,22 @@
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
+from urllib.parse import urlencode
 
 from django.contrib.auth.models import AnonymousUser
-from django.http import HttpRequest, HttpResponse, QueryDict
+from django.http import Http404, HttpRequest, HttpResponse, QueryDict
 from django.http.response import HttpResponseBase
 from django.shortcuts import redirect, render
 from django.utils.translation import gettext as _
 from django.views.decorators.cache import never_cache
 from django.views.decorators.csrf import csrf_exempt
 from django.views.decorators.debug import sensitive_variables
-from django.views.decorators.http import require_http_methods
+from django.views.decorators.http import require_http_methods, require_safe
 
 from agentflow import access, reviews
 from agentflow.display.values import moment
 from agentflow.errors import Conflict, NotAllowed
-from agentflow.inbox import answering, frame, question
+from agentflow.inbox import answering, downloads, frame, question, sites
 from agentflow.inbox.showing import Shower, public
 from agentflow.models.links import Invitation
 
@@ -71,11 +72,11 @@ def review(request: HttpRequest, invitation: Invitation) -> HttpResponse:
         text = _("You chose “%(what)s” on %(when)s. You can close this page.") % facts
         return _note(request, _("Your answer is recorded"), answering.already_said(pending, made) if is_post else text)
     if not invitation.is_live:
-        title = _("Your answer was not recorded") if is_post else _("This review is closed")
-        text = _("It was decided, changed or handed to someone else. If you are needed again, you will get a new link.")
-        return _note(request, title, text, status=410, typed=forms.typed(is_blind=True))
+        return _closed(request, typed=forms.typed(is_blind=True))
     may_answer = reviews.waiting_for(guest).filter(pk=pending.pk).exists()
-    shower, values = Shower(request, pending.run), pending._plain_values()
+    signed = urlencode({"key": request.GET["key"]})
+    vars(request)["agentflow_file_url"] = lambda id: f"{sites.link('agentflow:guest-file', pending.pk, id)}?{signed}"
+    shower, values = Shower(request, pending.run, downloads.links(request, pending)), pending._plain_values()
     context = forms.context(may_answer=may_answer) | {
         "title": pending.title,
         "description": pending.description,
@@ -86,6 +87,23 @@ def review(request: HttpRequest, invitation: Invitation) -> HttpResponse:
         "is_refused": is_post,
     }
     return _page(request, "agentflow/guest.html", context, 409 if is_post and not may_answer else 200)
+
+
+@_for_guests
+@require_safe
+def file(request: HttpRequest, invitation: Invitation, id: str) -> HttpResponseBase:
+    if not invitation.is_live:
+        return _closed(request)
+    try:
+        return downloads.of_question(invitation.pending, id)
+    except Http404:  # the host's own page for it would lack our headers
+        return _note(request, _("This file is not here"), _("Go back to the review, and load it again."), status=404)
+
+
+def _closed(request: HttpRequest, **more: Any) -> HttpResponse:
+    title = _("Your answer was not recorded") if request.method == "POST" else _("This review is closed")
+    text = _("It was decided, changed or handed to someone else. If you are needed again, you will get a new link.")
+    return _note(request, title, text, status=410, **more)
 
 
 def _note(request: HttpRequest, title: str, text: str, status: int = 200, **more: Any) -> HttpResponse:

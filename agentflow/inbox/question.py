@@ -11,7 +11,7 @@ from agentflow import access
 from agentflow.display import words
 from agentflow.display.values import moment
 from agentflow.graph.terms import Terms
-from agentflow.inbox import repeats, sites
+from agentflow.inbox import downloads, repeats, sites
 from agentflow.inbox.showing import Shower, public
 from agentflow.models import PendingResponse, audience
 from agentflow.models.assignee import Assignee
@@ -43,7 +43,9 @@ def describe(
 ) -> dict[str, Any]:
     """`visible` bounds the other questions that may be mentioned. The keys in `editing` are left to the form."""
     user, terms, values = request.user, pending._terms, pending._plain_values()
-    shower, decisions = Shower(request, pending.run), list(pending.decisions.all())
+    in_inbox = request.resolver_match is not None and "admin" not in request.resolver_match.app_names
+    shower = Shower(request, pending.run, downloads.links(request, pending) if in_inbox else None)
+    decisions = list(pending.decisions.all())
     earlier = _earlier(pending, visible)
     successor = None
     if pending.status == "withdrawn":

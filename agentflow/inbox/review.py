@@ -68,7 +68,7 @@ def _claim(request: HttpRequest, pending: PendingResponse, forms: answering.Answ
         pending.refresh_from_db()
         refusal = _("You could not claim this.") if is_taking else _("You had no claim to let go of.")
         return _page(request, pending, forms, is_refused=True, refusal=refusal)
-    if not forms.typed() and not request.FILES:
+    if not forms.is_touched():
         return redirect(request.get_full_path())
     pending.refresh_from_db()
     return _page(request, pending, forms)

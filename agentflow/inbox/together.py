@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 from uuid import UUID
 
-from django.db.models import Count
+from django.db.models import prefetch_related_objects
 from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
@@ -14,11 +14,10 @@ from django.views.decorators.http import require_http_methods
 from agentflow import access, reviews
 from agentflow.display import words
 from agentflow.errors import AgentflowError, InvalidAnswer
-from agentflow.inbox import answering, frame, listing, question, repeats, review
+from agentflow.inbox import answering, downloads, frame, listing, question, repeats, review
 from agentflow.inbox.forms import CommentForm
 from agentflow.inbox.showing import Shower
 from agentflow.models import PendingResponse
-from agentflow.models.decision import Decision
 from agentflow.streaming.stream import without_atomic_requests
 
 MOST = listing.PAGE_SIZE
@@ -85,16 +84,16 @@ def _page(
     found = _own(user, listed)
     able = set(access.waiting(user).filter(pk__in=found, bulk=True).values_list("pk", flat=True))
     shown = [found[pk] for pk in listed if pk in able]
-    approvals = dict(Decision.objects.filter(pending__in=able).order_by().values_list("pending").annotate(Count("pk")))
+    prefetch_related_objects(shown, "decisions")
     forked, visible = repeats.on_forked_threads(shown), access.own_responses(user)
-    showers = [Shower(request, pending.run) for pending in shown]
+    showers = [Shower(request, pending.run, downloads.links(request, pending)) for pending in shown]
     items = [
         {
             "pending": pending,
             "workflow": words.label(pending.graph),
             "is_ticked": pending.pk in ticked,
             "rows": shower.rows(pending._plain_values()),
-            "approvals": approvals.get(pending.pk, 0),
+            "approvals": len(pending.decisions.all()),
             "quorum": pending._terms.quorum,
             "repeat": repeats.describe(pending, visible) if pending in forked else {},
             "undoes": answering.undone_by_rejecting(pending),
