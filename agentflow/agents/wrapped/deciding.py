@@ -1,19 +1,19 @@
-"""The agent's side of an approval and of a deferred call. `waits` is the graph's side."""
+"""The agent's side of what others decide: an approval, a deferred call, a retry. `waits` is the graph's side."""
 
 import logging
 from collections.abc import Collection
 from typing import Any
 
 from pydantic_ai import RunContext
-from pydantic_ai.exceptions import ApprovalRequired
+from pydantic_ai.exceptions import ApprovalRequired, ModelRetry, ToolFailed, ToolRetriesExceeded
 from pydantic_ai.messages import ToolCallPart
 from pydantic_ai.tools import DeferredToolRequests, ToolApproved, ToolDefinition, ToolDenied
 from pydantic_core import to_jsonable_python
 
 from agentflow.agents import wire
-from agentflow.agents.messages import Call, rejection, result_of
+from agentflow.agents.messages import Call, as_text, rejection, result_of
 from agentflow.agents.wrapped.routine import Request, copied
-from agentflow.agents.wrapped.turn import APPROVAL, DEFERRED, Turn
+from agentflow.agents.wrapped.turn import APPROVAL, DEFERRED, LOOKUP, Turn
 from agentflow.errors import InvalidGraph, _Diverged, _suggest
 
 logger = logging.getLogger("agentflow.agents")
@@ -35,16 +35,18 @@ async def ask(
     tool = ctx.tool_manager.get_tool_def(part.tool_name) if ctx.tool_manager else None
     shown = _as_offered(requests.validated_args.get(call["id"], written), tool)
     key = f"the approval of {call['name']} ({call['id']})"
-    decision = await turn.routine.call(Request(APPROVAL, key, about={"call": call, "arguments": shown}))
+    about = {"call": call, "arguments": shown, **({"deps": turn.deps_digest} if turn.deps_digest else {})}
+    decision = await turn.routine.call(Request(APPROVAL, key, about=about))
     if "arguments" not in decision:
         denial = rejection(decision["username"], decision["comment"])
         turn.messages.append(result_of(call, "rejected", denial))
         return ToolDenied(denial)
     turn.approved[part.tool_name, part.tool_call_id] = decision
-    # The defaults that were shown are given too, so that one which is drawn afresh each time stays as approved.
+    # A default that is no longer the one shown, as when it is drawn afresh, is given. Others must stay unvalidated.
     kept = decision["arguments"] if written.keys() <= shown.keys() else {}
     given = {name: value for name, value in written.items() if name in kept or not kept}
-    return ToolApproved(override_args=copied({**kept, **given, **decision["changed"]}))
+    moved = {name: value for name, value in kept.items() if shown.get(name, ...) != value}
+    return ToolApproved(override_args=copied({**moved, **given, **decision["changed"]}))
 
 
 async def wait(turn: Turn, part: ToolCallPart) -> Any:
@@ -64,6 +66,9 @@ async def require_approval(turn: Turn, part: ToolCallPart, tool: ToolDefinition,
     if decision is None or turn.routine.is_replaying:
         return
     approved, present = decision["arguments"], _as_offered(plain(arguments), tool)
+    if turn.deps_digest and decision.get("deps") not in (None, turn.deps_digest):
+        problem = f"The prompt or messages that deps reads have changed since the call of {part.tool_name} was asked."
+        await turn.routine.fail(_Diverged(f"{problem} Fork the run from before the review, so that it is asked again."))
     if differing := [name for name in {**approved, **present} if approved.get(name, ...) != present.get(name, ...)]:
         await turn.routine.fail(
             _Diverged(
@@ -71,6 +76,36 @@ async def require_approval(turn: Turn, part: ToolCallPart, tool: ToolDefinition,
                 "Restore the code, or fork the run from before the review, so that it is asked again."
             )
         )
+
+
+def require_the_changes(turn: Turn, part: ToolCallPart, tool: ToolDefinition, arguments: dict[str, Any]) -> None:
+    """A reviewer's value goes through the tool's validators. If they turn it into another, nobody has approved that."""
+    changed = turn.approved.get((part.tool_name, part.tool_call_id), {}).get("changed")
+    present = _as_offered(plain(arguments), tool) if changed else {}
+    if changed and (
+        turned := {name: present[name] for name in changed if present.get(name, ...) not in (..., changed[name])}
+    ):
+        raise ToolFailed(
+            f"This call did not run. Its reviewer changed it to {as_text(changed)}, which the tool would read as "
+            f"{as_text(turned)}. Call it again, so that it gets what the reviewer chose."
+        )
+
+
+async def pass_spent_retries(turn: Turn, ctx: RunContext[Any], part: ToolCallPart, error: Exception) -> None:
+    """Once a run has failed on a tool's last retry and been retried, the model is told, and goes on."""
+    is_spent = isinstance(error, ToolRetriesExceeded) and error.tool_name == part.tool_name
+    refusal = error.__cause__ if is_spent else error if ctx.retry >= ctx.max_retries else None
+    if not isinstance(refusal, ModelRetry):
+        return
+
+    async def was_retried() -> dict[str, bool]:
+        step: Any = turn.routine.ctx
+        run = step._visit.run
+        return {"result": step.attempt > 1 and not run._memo.failures and not run.crashes}  # as `runs.retry` leaves it
+
+    key = f"one more try after {part.tool_name} ({part.tool_call_id})"
+    if (await turn.routine.call(Request(LOOKUP, key, was_retried)))["result"]:
+        raise ToolFailed(refusal.message)
 
 
 def warn_of_idle_gates(turn: Turn, offered: Collection[str]) -> None:

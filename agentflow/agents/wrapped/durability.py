@@ -109,10 +109,11 @@ class Durability(durable.BaseDurabilityCapability[Any]):
             return leaf
         if (mcp := sys.modules.get("pydantic_ai.mcp")) and isinstance(leaf, mcp.MCPToolset) and leaf.id is None:
             leaf.id = name  # A run keeps each server's session and tools under its id.
-        if wrapped := self._wrap_leaf_toolset(leaf):
+        doubt.watch_server(leaf)
+        if wrapped := self._wrap_leaf_toolset(doubt.watch_dynamic(leaf) if isinstance(leaf, DynamicToolset) else leaf):
             return wrapped
         custom = DynamicToolset[Any](lambda ctx: leaf, per_run_step=False, id=name)
-        return self._wrap_leaf_toolset(custom) or leaf
+        return self._wrap_leaf_toolset(doubt.watch_dynamic(custom)) or leaf
 
     @property
     def _registered_models(self) -> dict[str, Model]:
@@ -158,11 +159,13 @@ class _Bound:
 
         async def body() -> Any:
             with _inside(turn, kind):
-                result = await self.operation.handler(params)
+                result = await self.operation.handler(doubt.watch_function(params))
             return self._stored(key, result, _charge(turn, params, result) if kind == MODEL else None)
 
         about: dict[str, Any] = {"recurs": kind == LOOKUP, "is_repeatable": doubt.is_repeatable(params)}
-        if kind == MODEL and isinstance(params, durable.ModelRequestParams):
+        if isinstance(self.operation.operation_id, durable.ToolsetCallToolId):
+            about["call_id"] = params.ctx.tool_call_id
+        elif kind == MODEL and isinstance(params, durable.ModelRequestParams):
             turn.last_request, about["history"] = params, params.messages
         stored = await turn.routine.call(Request(kind, key, body, about))
         if "cost" in stored:

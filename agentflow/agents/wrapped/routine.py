@@ -59,10 +59,12 @@ class Request:
     orders: "asyncio.Queue[Outcome | None]" = field(default_factory=asyncio.Queue)
     """None to run the body, and then what to return or raise."""
     outcome: Outcome | None = None
+    raised: BaseException | None = None
+    """What its body met, though it may have returned that as a value."""
     is_rolled_back: bool = False
 
 
-_making: ContextVar[Request | None] = ContextVar("making", default=None)
+making: ContextVar[Request | None] = ContextVar("making", default=None)
 """The call whose body is running, or has started this task."""
 
 
@@ -105,12 +107,12 @@ class Routine(Executor):
         if self._is_closed:
             raise AgentflowError("This code's step has ended, so nothing that it wrote could be rolled back.")
         future: Future[Any] = Future()
-        making = _making.get()
+        request = making.get()
 
         def job() -> None:
             if not future.set_running_or_notify_cancel():
                 return
-            if making and making.is_rolled_back:  # It would commit with whichever step comes next.
+            if request and request.is_rolled_back:  # It would commit with whichever step comes next.
                 future.set_exception(AgentflowError("The call that started this task has failed, and was rolled back."))
                 return
             noted = dict(vars(SyncToAsync.threadlocal))
@@ -128,7 +130,7 @@ class Routine(Executor):
     async def _attempt(self, request: Request) -> Outcome:
         for variable, value in self._variables:
             variable.set(value)
-        making = _making.set(request)
+        before = making.set(request)
         try:
             return Outcome(await request.body() if request.body else None)
         except asyncio.CancelledError:
@@ -136,7 +138,7 @@ class Routine(Executor):
         except BaseException as error:
             return Outcome(error=error)
         finally:
-            _making.reset(making)
+            making.reset(before)
 
     async def _main(self, main: Callable[[], Awaitable[Any]]) -> None:
         _current.set(self)

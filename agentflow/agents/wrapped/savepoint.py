@@ -1,6 +1,6 @@
-"""A savepoint around one call, which is taken only when the call first needs it.
+"""A point to which one call's writes can be rolled back, which opens no transaction until the call does.
 
-Taken at once, it would hold SQLite's one write lock, or an open transaction, through a tool that only calls outside.
+A savepoint taken at once would hold SQLite's one write lock, or an open transaction, through a call to the outside.
 """
 
 from collections.abc import Iterator
@@ -21,20 +21,27 @@ class Savepoint:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        with self._connection.execute_wrapper(self._before):
-            yield
+        if self._connection.vendor == "sqlite":
+            with self._connection.execute_wrapper(self._before):
+                yield
+            return
+        # No wrapper sees callproc or COPY. If nothing came before the call, the transaction's start is the point.
+        if self._connection.connection.info.transaction_status:
+            self._id = self._connection.savepoint()
+        yield
 
     def roll_back(self) -> None:
         current = self._connection
         current.needs_rollback = False
         if self._id:
             current.savepoint_rollback(self._id)
+        elif current.vendor != "sqlite":
+            with current.wrap_database_errors:
+                current.connection.rollback()
         del current.run_on_commit[self._hooks :]
 
     def _before(self, execute: Any, sql: str, *rest: Any) -> Any:
-        # On PostgreSQL a read that fails breaks the transaction too.
-        is_harmless = self._connection.vendor == "sqlite" and sql.lstrip()[:5].upper() in ("SELEC", "BEGIN")
-        if not self._is_taken and not is_harmless:
+        if not self._is_taken and sql.lstrip()[:5].upper() not in ("SELEC", "BEGIN"):
             self._is_taken = True
             self._id = self._connection.savepoint()
         return execute(sql, *rest)

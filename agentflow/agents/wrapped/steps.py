@@ -1,11 +1,12 @@
 """A wrapped agent's steps. Each finds the coroutine where the run left it, makes one call, and says what comes next."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import partial
-from typing import Any
+from typing import Any, cast
 from uuid import uuid4
 
 from django.core.exceptions import ImproperlyConfigured
@@ -36,7 +37,7 @@ from agentflow.agents.wrapped.turn import (
     Turn,
     current_turn,
 )
-from agentflow.graph.functions import arguments
+from agentflow.graph.functions import arguments, parameters
 
 State = Mapping[str, Any]
 
@@ -58,14 +59,14 @@ def begin(prompt: str, messages: list[Message], ctx: Context) -> dict[str, Any]:
 
 def step(spec: Spec, node: str, state: State, ctx: Context) -> dict[str, Any]:
     place = state["_next"]
-    kept = shelf.take(ctx.run_id, _head(spec, ctx, place))
+    kept = shelf.take(ctx.run_id, _head(spec, ctx, {"_next": place}))
     turn = kept or Turn(spec, Routine(provider._loops.get(), ctx))
     with turn.routine.driven_by(ctx), _charging(turn, ctx, Decimal(place.get("reserve", 0)) if node == MODEL else 0):
         if not kept:
             _replay(turn, state, ctx)
         update = _Visit(turn, node, state).make()
     if update["_next"]["node"] in (MODEL, TOOL, OUTSIDE) and not turn.routine.end:
-        shelf.put(ctx.run_id, _head(spec, ctx, update["_next"], update["messages"]), turn)
+        shelf.put(ctx.run_id, _head(spec, ctx, update), turn)
     else:
         turn.close()
     return update
@@ -132,20 +133,25 @@ class _Visit:
             raise error
         result = outcome.value and outcome.value["result"]
         has_raised = bool(error) or (isinstance(result, dict) and result.get("kind") in _RAISED)
-        if has_raised and not error:
-            doubt.refuse_to_ask_again(request, result, used_its_key=routine.has_given_its_key)
+        in_doubt = doubt.about(request, used_its_key=routine.has_given_its_key) if has_raised else None
+        if in_doubt and not error:
+            raise in_doubt
         if has_raised and savepoint:
             savepoint.roll_back()
             request.is_rolled_back = True
         self.entries.append(routine.answer(request, outcome))
+        if in_doubt and (routine.next() or not (routine.end and routine.end.error)):  # A hook has dealt with it.
+            raise in_doubt
         # A request that failed commits only with the fallback that answers, so a retry starts from the first model.
-        if request.kind == self.node and not (error and self.node == MODEL):
+        # But if it was billed, it has used the step's reservation, and the next needs one of its own.
+        is_free = self.node == MODEL and error and not (self.turn.unspent and serving.is_budgeted(self.turn))
+        if request.kind == self.node and not is_free:
             self.has_called = True
             self.acted = 0 if has_raised or self.node == MODEL else len(self.entries)
 
     def _heading_for(self, request: Request) -> dict[str, Any]:
         about = request.about
-        details: dict[str, Any] = {name: about[name] for name in ("call", "arguments") if name in about}
+        details: dict[str, Any] = {name: about[name] for name in ("call", "arguments", "deps") if name in about}
         node = MODEL if request.kind == PREPARING else request.kind
         if node == MODEL and serving.is_budgeted(self.turn):
             details["reserve"] = str(serving.estimate(self.turn, about.get("history", [])))
@@ -168,23 +174,33 @@ class _Visit:
 
 
 def _replay(turn: Turn, state: State, ctx: Context) -> None:
-    spec, routine, place = turn.spec, turn.routine, state["_next"]
-    deps = spec.deps(**arguments(spec.deps, state, routine.ctx)) if spec.deps else None
+    routine, place = turn.routine, state["_next"]
     messages = state["messages"]
     if not any(message["role"] == "user" for message in messages):  # An edit has taken it out.
         messages = [{"role": "user", "content": state["prompt"]}]
+    asked = max(position for position, message in enumerate(messages) if message["role"] == "user")
+    deps = _dependencies(turn, state, messages[: asked + 1])
     turn.window = wire.window_after(messages)
     if ctx.attempt > 1 and ctx.node == MODEL:
         turn.window = provider._window_of_attempt(ctx, ctx.attempt, turn.window)
-    routine.start(partial(_run, turn, place["turn"], deps, messages, state["_history"]))
+    routine.start(partial(_run, turn, place["turn"], deps, messages[: asked + 1], state["_history"]))
     routine.replay(state["_journal"][place["since"] :])
+
+
+def _dependencies(turn: Turn, state: State, messages: list[Message]) -> Any:
+    """Its `messages` end at the prompt, so that a replay gives it what the turn began with."""
+    if (deps := turn.spec.deps) is None:
+        return None
+    start = {"prompt": state["prompt"], "messages": messages}
+    if read := [value for name, value in start.items() if {name, "state"} & parameters(deps).keys()]:
+        turn.deps_digest = transcript.digest(read)
+    return deps(**arguments(deps, ChainMap(start, cast(Any, state)), turn.routine.ctx))
 
 
 async def _run(turn: Turn, turn_id: str, deps: Any, messages: list[Message], patches: list[transcript.Patch]) -> Any:
     spec, agent, notes = turn.spec, turn.spec.agent, transcript.Transcript(turn)
     current_turn.set(turn)
-    asked = max(position for position, message in enumerate(messages) if message["role"] == "user")
-    prompt, earlier = messages[asked]["content"], messages[:asked]
+    prompt, earlier = messages[-1]["content"], messages[:-1]
     stored, covered = transcript.stored_history(patches, earlier)
     model = serving.override()
     with Agent.using_thread_executor(turn.routine), agent.override(model=model) if model else nullcontext():
@@ -206,11 +222,13 @@ async def _run(turn: Turn, turn_id: str, deps: Any, messages: list[Message], pat
     return result.output, stored, history
 
 
-def _head(spec: Spec, ctx: Any, place: Mapping[str, Any], added: Sequence[Message] = ()) -> tuple[Any, ...]:
+def _head(spec: Spec, ctx: Any, update: State) -> tuple[Any, ...]:
     """All that a replay rests on. A checkpoint has no id until it commits, so each writes a mark."""
     values = _plain(ctx)
     keys = [values.get(name) for name in (*spec.keys, "prompt", "_history")]
-    return id(spec), place["mark"], keys, [*values.get("messages", ()), *added]
+    entries = len(values.get("_journal", ())) + len(update.get("_journal", ()))
+    messages = [*values.get("messages", ()), *update.get("messages", ())]
+    return id(spec), update["_next"]["mark"], keys, entries, messages
 
 
 def _plain(ctx: Any) -> Mapping[str, Any]:

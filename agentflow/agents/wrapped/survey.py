@@ -1,16 +1,15 @@
 """What can be read off an agent before it runs: the type of its answer, and the tools that its code names."""
 
 import inspect
-import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, is_dataclass
-from functools import reduce
 from typing import Annotated, Any, get_type_hints
 
 from pydantic import BaseModel
 from pydantic_ai import DeferredToolRequests, NativeOutput, PromptedOutput, TextOutput, Tool, ToolOutput, toolsets
 from typing_extensions import TypedDict, is_typeddict
 
+from agentflow.agents.wrapped import storing
 from agentflow.graph.codec import RESERVED, Codec
 
 
@@ -25,7 +24,7 @@ class Known:
 
 def answer_type(output: Any) -> Any:
     kinds = list(_outputs(output))
-    return Any if Any in kinds or not kinds else reduce(operator.or_, kinds)
+    return Any if Any in kinds or not kinds else storing.one_of(kinds)
 
 
 def _outputs(output: Any) -> Iterator[Any]:
@@ -78,6 +77,7 @@ def _types(tool: Tool[Any]) -> dict[str, Any] | None:
         return None
     defaults = {name: one.default for name, one in inspect.signature(tool.function).parameters.items()}
     types = {name: hints[name] | None if defaults.get(name, ...) is None else hints[name] for name in names}
+    types = {name: storing.parameter(kind) for name, kind in types.items()}
     return None if Codec(TypedDict("Parameters", types)).faults else types  # type: ignore[operator]
 
 

@@ -73,12 +73,14 @@ class Transcript(AbstractCapability[Any]):
     async def wrap_tool_execute(
         self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: Any, args: Any, handler: Any
     ) -> Any:
+        deciding.require_the_changes(self._turn, call, tool_def, args)
         try:
             result = await handler(args)
         except ApprovalRequired:
             raise
         except Exception as error:
             self._turn.begun.add(call.tool_call_id)
+            await deciding.pass_spent_retries(self._turn, ctx, call, error)
             if not (isinstance(error, CallDeferred) and ctx.tool_call_approved):
                 raise
             result = await deciding.wait(self._turn, call)  # pydantic-ai asks its handlers only once about a call.
@@ -143,7 +145,7 @@ def _words(content: Any) -> str:
 
 def stored_history(patches: Sequence[Patch], earlier: Sequence[Message]) -> tuple[list[Any], int]:
     """pydantic-ai's history as JSON, and how many of these messages it stands for. None, if they were edited."""
-    if not patches or patches[-1]["digest"] != _digest(earlier[: patches[-1]["covers"]]):
+    if not patches or patches[-1]["digest"] != digest(earlier[: patches[-1]["covers"]]):
         return [], 0
     history: list[Any] = []
     for patch in patches:
@@ -160,7 +162,7 @@ def patch(stored: list[Any], final: list[ModelMessage], messages: Sequence[Messa
     new = ModelMessagesTypeAdapter.dump_python(final, mode="json")
     kept = next((at for at, (old, now) in enumerate(zip(stored, new, strict=False)) if old != now), None)
     kept = min(len(stored), len(new)) if kept is None else kept
-    return {"kept": kept, "added": list(_packed(new[kept:])), "covers": len(messages), "digest": _digest(messages)}
+    return {"kept": kept, "added": list(_packed(new[kept:])), "covers": len(messages), "digest": digest(messages)}
 
 
 def _packed(messages: list[Any]) -> Iterator[Any]:
@@ -180,5 +182,5 @@ def _unpacked(messages: list[Any]) -> Iterator[Any]:
         yield message
 
 
-def _digest(messages: Sequence[Message]) -> str:
-    return hashlib.sha256(json.dumps(messages, sort_keys=True).encode()).hexdigest()[:32]
+def digest(plain: Any) -> str:
+    return hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()[:32]

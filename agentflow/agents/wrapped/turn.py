@@ -50,6 +50,8 @@ class Turn:
     """Those that follow the prompt."""
     approved: dict[tuple[str, str], dict[str, Any]] = field(default_factory=dict)
     """The decisions on this reply's calls, by name and id."""
+    deps_digest: str | None = None
+    """Of the prompt and messages, if `deps` reads them. An approval is bound to it. Reviews guard the other keys."""
     begun: set[str] = field(default_factory=set)
     """The ids of this reply's calls that have failed or been deferred. Their results reach `messages` last."""
     models: dict[str, Model] = field(default_factory=dict)

@@ -11,6 +11,7 @@ from typing_extensions import TypedDict
 
 from agentflow import END, START, Answer, Graph, InvalidGraph, MissingInput, Review, Wait
 from agentflow.agents.messages import Call
+from agentflow.agents.wrapped import storing
 from agentflow.agents.wrapped.deciding import plain
 from agentflow.agents.wrapped.sealed import Record, Sealed
 from agentflow.agents.wrapped.survey import Known
@@ -47,12 +48,12 @@ def approvals(spec: Spec, tools: Mapping[str, Known]) -> Subgraph:
         is_meant = name in spec.reviews or tool.asks
         inner, options = _approval(name, spec.reviews.get(name) or spec.review, tool.types, shared, is_meant=is_meant)
         graph.add(name, inner, **options)
-        graph.edge(name, "the decision")
+        graph.edge(name, "ask again")
     graph.route(START, lambda _next: name if (name := _next["call"]["name"]) in names else OTHER, [*names, OTHER])
     # The dependencies decide what a call acts on, and it runs only after its gate's visit has ended. A review that is
     # never asked still guards the keys that it reads, so no edit or fork can change them under the approval.
-    graph.add("the decision", Review("Decided", when=lambda state: False))
-    graph.edge("the decision", END)
+    graph.add("ask again", Review("Decided", when=lambda state: False))
+    graph.edge("ask again", END)
     return graph, _passing(*shared)
 
 
@@ -81,7 +82,8 @@ def _approval(
             if (value := plain(state[key])) != asked.get(key, ...):
                 arguments[key] = value
         changed = {key: value for key, value in arguments.items() if value != asked.get(key, ...)}
-        return _reply(state["_next"], arguments=arguments, changed=changed, comment=answer.comment if answer else "")
+        place, comment = state["_next"], answer.comment if answer else ""
+        return _reply(place, arguments=arguments, changed=changed, comment=comment, deps=place.get("deps"))
 
     def rejected(_next: Mapping[str, Any], _answer: Answer | None = None) -> dict[str, Any]:
         return _reply(_next, username=_answer and _answer.username, comment=_answer.comment if _answer else "")
@@ -131,6 +133,6 @@ def _argument(key: Key) -> Callable[..., Any]:
     def read(_next: Mapping[str, Any]) -> Any:
         if key.name not in _next["arguments"]:
             raise MissingInput(key.name)
-        return key.parse(_next["arguments"][key.name])
+        return storing.argument(key, _next["arguments"][key.name])
 
     return read

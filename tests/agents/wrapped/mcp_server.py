@@ -3,7 +3,8 @@
 import os
 import sys
 
-from mcp.server.mcpserver import MCPServer
+from mcp import MCPError
+from mcp.server.mcpserver import Context, MCPServer
 
 server = MCPServer("warehouse", instructions="Parcels leave at noon.")
 
@@ -16,6 +17,17 @@ def ship(parcel: int) -> str:
     if parcel == 13:
         os._exit(1)
     return f"Parcel {parcel} is on its way."
+
+
+@server.tool()
+def insure(parcel: int, ctx: Context) -> str:
+    """Insures a parcel. The first answer of all is lost, as behind a proxy that times out."""
+    with open(sys.argv[1], "a+") as log:
+        is_first = not log.tell()
+        print(ctx.request_context.meta["agentflow/idempotency-key"], ctx.request_context.meta["user"], file=log)
+    if is_first:
+        raise MCPError(-32603, "Server returned an error response")
+    return "Insured."
 
 
 if __name__ == "__main__":

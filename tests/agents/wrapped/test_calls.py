@@ -393,3 +393,75 @@ def test_a_model_that_loops_stops_where_pydantic_ai_would_and_goes_on_once_that_
     assert answer(runs.advance(runs.retry(run))) == "Done."
     with pytest.raises(InvalidGraph, match="from_pydantic"):
         register(agent)
+
+
+@pytest.mark.postgres
+@pytest.mark.django_db(transaction=True)
+@pytest.mark.parametrize("has_queried", [False, True])
+@pytest.mark.usefixtures("forgetful")
+def test_writes_that_django_does_not_see_roll_back_too(has_queried):
+    def write() -> str:
+        with connection.cursor() as cursor:
+            with cursor.copy("COPY bank_account (name, balance) FROM STDIN") as rows:
+                rows.write_row(["copied", 1])
+            cursor.callproc("lo_create", [4242])
+        raise ModelRetry("No.")
+
+    deps = (lambda: Account.objects.count()) if has_queried else None
+    run = invoke(Script(call("write"), "Sorry."), write, graph={"deps": deps})
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT count(*) FROM pg_largeobject_metadata")
+        assert (answer(run), Account.objects.count(), cursor.fetchone()) == ("Sorry.", 0, (0,))
+
+
+@pytest.mark.parametrize("catcher", ["tool", "dynamic tool", "hook"])
+def test_a_timeout_that_is_turned_into_words_for_the_model_is_still_in_doubt(catcher):
+    keys, hooks = [], Hooks()
+    hooks.on.tool_execute_error(lambda ctx, *, call, tool_def, args, error: "It failed. Try again.")
+
+    def charge() -> str:
+        keys.append(context().idempotency_key)
+        try:
+            if len(keys) == 1:
+                raise TimeoutError
+        except TimeoutError:
+            if catcher == "hook":
+                raise
+            raise ModelRetry("Try again.") from None
+        return "Charged."
+
+    toolset = FunctionToolset([charge])
+    toolsets = [(lambda ctx: toolset) if catcher == "dynamic tool" else toolset]
+    run = invoke(Script(call("charge"), "Done."), toolsets=toolsets, capabilities=[hooks] if catcher == "hook" else [])
+    assert (run.status, "not known whether the call of charge" in run.error) == ("failed", True)
+    assert (answer(runs.advance(runs.retry(run))), keys[1:]) == ("Done.", keys[:1])
+
+
+def test_a_refusal_is_not_in_doubt_for_its_words():
+    def dial() -> str:
+        raise ModelRetry("Connection closed by the customer last year.")
+
+    assert answer(invoke(Script(call("dial"), "Sorry."), dial)) == "Sorry."
+
+
+@pytest.mark.parametrize("refuser", ["tool", "hook"])
+@pytest.mark.usefixtures("forgetful")
+def test_a_retry_gets_past_a_tool_whose_retries_are_spent(refuser):
+    def send(amount: int) -> str:
+        if amount > 1 and refuser == "tool":
+            raise ModelRetry("Less.")
+        return "Too much." if amount > 1 else pay(amount)
+
+    hooks = Hooks()
+
+    @hooks.on.after_tool_execute
+    def judge(ctx, *, call, tool_def, args, result):
+        if result == "Too much.":
+            raise ModelRetry("Less.")
+        return result
+
+    model = Script(call("send", amount=9), call("send", amount=8), call("send", amount=1), "Paid.")
+    retry = Retry(2, 0, classify=lambda error: True)  # Only a person's retry buys another try.
+    run = invoke(model, send, capabilities=[hooks], graph={"retry": retry})
+    assert (run.status, run.error[:19], len(model.requests)) == ("failed", "ToolRetriesExceeded", 2)
+    assert (answer(runs.advance(runs.retry(run))), model.heard(2), booked()) == ("Paid.", ["Less."], [1])

@@ -8,7 +8,8 @@ import pytest
 from django.urls import reverse
 from pydantic import BaseModel
 from pydantic_ai import Agent, ModelRetry, RunContext, TextOutput, Tool, ToolOutput, ToolReturn
-from pydantic_ai.capabilities import ProcessHistory
+from pydantic_ai.capabilities import ModelFallback, ProcessHistory
+from pydantic_ai.exceptions import ModelConnectionError
 from pydantic_ai.messages import ModelResponse, TextPart
 from pydantic_ai.tools import ToolDefinition
 from pydantic_ai.toolsets import ExternalToolset
@@ -295,3 +296,26 @@ def test_an_argument_that_cannot_be_stored_runs_nothing():
     run = invoke(Script(part), pay)
     assert (run.status, booked()) == ("failed", [])
     assert "The result of a model request cannot be stored: Unable to serialize unknown type" in run.error
+
+
+class Refund(BaseModel):
+    amount: Decimal
+
+
+@pytest.mark.parametrize("kind", [Verdict, Refund])
+@pytest.mark.parametrize("output", [[Verdict, Refund], Verdict | Refund | None])
+def test_outputs_of_one_shape_keep_their_types(kind, output):
+    run = invoke(Script(call(f"final_result_{kind.__name__}", amount="1.50")), output_type=output)
+    assert answer(runs.advance(run)) == kind(amount=Decimal("1.50"))
+
+
+def test_a_request_that_failed_and_was_billed_leaves_no_reservation_for_a_fallback():
+    first, *others = (Script(ModelConnectionError("script", "It broke off.", phase="read")) for _ in range(4))
+    options = {"price": (1000, 1000), "budget": Budget("0.4")}
+    run = invoke(first, instructions="word" * 250, capabilities=[ModelFallback(*others)], graph=options)
+    assert (run.status, run.error[:14], [len(one.requests) for one in others]) == (
+        "failed",
+        "BudgetExceeded",
+        [0, 0, 0],
+    )
+    assert Decimal("0.25") < run.spent < Decimal("0.4")

@@ -1,12 +1,12 @@
 """Approvals and deferred calls, also across a deploy."""
 
 from decimal import Decimal
-from typing import TypedDict
+from typing import Annotated, TypedDict
 from uuid import uuid4
 
 import pytest
 from asgiref.sync import sync_to_async
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field
 from pydantic_ai import Agent, ApprovalRequired, CallDeferred, DeferredToolRequests, FunctionToolset, RunContext, Tool
 from pydantic_ai.capabilities import HandleDeferredToolCalls, Hooks
 from pydantic_ai.tools import ToolDefinition
@@ -285,3 +285,47 @@ def test_an_approval_is_not_spent_on_a_tool_that_every_replay_would_run():
     model = Script(call("send", amount=1), call("pay", amount=2), "Paid.")
     run = decide(invoke(model, Tool(send, requires_approval=True, durable=False), GATED))
     assert (run.status, booked(), "has durable=False" in run.error) == ("failed", [], True)
+
+
+Cents = Annotated[int, Field(le=100), AfterValidator(lambda dollars: dollars * 100)]
+
+
+def in_cents(
+    amount: Cents, tips: list[Cents] = (), fee: Cents = 3, to: Annotated[str, AfterValidator(str.lower)] = ""
+) -> str:
+    return pay(amount + sum(tips) + fee, to)
+
+
+def test_a_review_shows_what_the_tool_gets_from_its_validators():
+    run = invoke(Script(call("in_cents", amount=20, tips=[1]), "Paid."), Tool(in_cents, requires_approval=True))
+    assert run.pending.get().values == {"amount": 2000, "tips": [100], "fee": 3, "to": ""}
+    assert (answer(decide(run, changes={"to": "ADA"})), booked(), Ledger.objects.get().note) == ("Paid.", [2103], "ada")
+
+
+def test_a_change_that_a_validator_would_turn_into_another_value_does_not_run():
+    model = Script(call("in_cents", amount=20, tips=[]), "Sorry.")
+    run = decide(invoke(model, Tool(in_cents, requires_approval=True)), changes={"amount": 15})
+    assert (answer(run), booked(), results(run)) == ("Sorry.", [], [("in_cents", "failed")])
+    assert """changed it to {"amount":15}, which the tool would read as {"amount":1500}""" in model.heard()[0]
+
+
+@pytest.mark.parametrize("deps", [lambda prompt: prompt, lambda state: state["prompt"]])
+def test_an_approval_does_not_pass_to_dependencies_made_from_another_prompt(deps):
+    def close(ctx: RunContext) -> str:
+        return pay(1, ctx.deps)
+
+    graph = wrap(Agent(Script(call("close"), "Closed."), tools=[Tool(close, requires_approval=True)]), deps=deps)
+    run = decide(runs.invoke(graph, {"prompt": "Ada"}))
+    fork = runs.advance(runs.fork(next(one for one in run.history() if one.node == "approval"), {"prompt": "Eve"}))
+    assert (answer(run), fork.status, booked()) == ("Closed.", "blocked", [1])
+    assert "deps reads have changed" in fork.reason
+
+
+def test_dependencies_get_the_same_messages_before_and_after_a_wait():
+    def quote(ctx: RunContext) -> str:
+        return ctx.deps
+
+    model = Script(call("quote"), "Done.")
+    graph = {"deps": lambda messages: messages[-1]["content"]}
+    answer(decide(invoke(model, Tool(quote, requires_approval=True), graph=graph)))
+    assert model.heard() == ["Go."]
