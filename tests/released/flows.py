@@ -6,6 +6,11 @@ from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import Annotated, Any, TypedDict
 
+import pydantic_ai
+from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
+from pydantic_ai.models.function import FunctionModel
+from pydantic_ai.usage import RequestUsage
+
 from agentflow import (
     END,
     START,
@@ -22,6 +27,7 @@ from agentflow import (
     append,
     register,
 )
+from agentflow.agents import Agent, Tool, context, from_pydantic
 from tests.bank.models import Account, Ledger
 
 HOUR = timedelta(hours=1)  # has passed by the time that a fixture is opened
@@ -184,3 +190,39 @@ parallel.parallel("before", ["quick", "slow"], join="report")
 parallel.edge("quick", "report")
 parallel.edge("slow", "report", END)
 register(parallel)
+
+
+async def reply(messages, info):
+    """In each turn it looks, pays and answers. It pays as much as it has made replies, so a lost one shows."""
+    made = sum(isinstance(message, ModelResponse) for message in messages)
+    parts = [ToolCallPart("look", {}, f"c{made}"), ToolCallPart("pay", {"amount": made}, f"c{made}"), TextPart("Paid.")]
+    return ModelResponse([parts[made % 3]], usage=RequestUsage(input_tokens=100, output_tokens=10))
+
+
+def look(ctx) -> str:
+    return str(write(ctx, "look"))
+
+
+def pay(ctx, amount: Decimal) -> str:
+    return str(write(ctx, "pay", amount))
+
+
+def wrapped_look() -> str:
+    return look(context())
+
+
+def wrapped_pay(amount: Decimal) -> str:
+    return pay(context(), amount)
+
+
+own_agent = register(
+    Agent("released_own_agent", FunctionModel(reply), tools=[look, Tool(pay, approval=review())], release=False)
+)
+tools = [pydantic_ai.Tool(wrapped_look, name="look"), pydantic_ai.Tool(wrapped_pay, name="pay", requires_approval=True)]
+wrapped_agent = register(
+    from_pydantic(
+        pydantic_ai.Agent(FunctionModel(reply), name="released_wrapped_agent", tools=tools),
+        approval=review(),
+        release=False,
+    )
+)

@@ -142,6 +142,17 @@ def approve_one_item(run):
     reviews.answer(run.pending.get(title="Count 1?"), by=user("ana"))
 
 
+def in_its_second_turn(agent):
+    """The first turn is in the thread's history, and the second has made one call and waits to make another."""
+
+    def begin(thread):
+        invoke(agent, answer("ana"), given={"prompt": "Pay."})(thread)
+        invoke(agent, given={"prompt": "Again."})(thread)
+
+    rows = ["look", "pay 1.00", "look", "pay 4.00"]
+    return Story(begin, "completed waiting", "completed waiting", rows, ends="completed completed")
+
+
 def approve_what_is_open():
     """Says whether anything was. Ben gives the second approval of a quorum, so Ana's first must still count."""
     found = PendingResponse.objects.filter(status="open", due_at=None).exclude(kind="interrupt").order_by("id").first()
@@ -245,4 +256,6 @@ STORIES = {
         invoke(flows.gated, answer("ana", "reject", comment="No.")), "rejected", "rejected", [BEFORE], ends="rejected"
     ),
     "cancelled": Story(invoke(flows.gated, runs.cancel), "cancelled", "cancelled", [BEFORE], ends="cancelled"),
+    "agent": in_its_second_turn(flows.own_agent),
+    "wrapped agent": in_its_second_turn(flows.wrapped_agent),
 }
