@@ -2,7 +2,8 @@
 
 Messages are plain JSON, so history opens without pydantic-ai and outlives its changes. By `role`:
 
-    {"role": "user", "content": "Refund order 7."}
+    {"role": "user", "content": "Refund order 7.",
+     "attachments": [{"id": "...", "name": "coat.png", "size": 9, "content_type": "image/png"}]}    # only with files
 
     {"role": "assistant", "content": "Let me look.",     # "" when the model only called tools
      "tool_calls": [{"id": "c1", "name": "refund", "arguments": "{\\"order\\": 7}"}],
@@ -40,9 +41,17 @@ class Call(TypedDict):
     arguments: str
 
 
+class Attachment(TypedDict):
+    id: str
+    name: str
+    size: int
+    content_type: str
+
+
 class Message(TypedDict, total=False):
     role: Required[Literal["user", "assistant", "tool", "feedback"]]
     content: Required[str]
+    attachments: list[Attachment]
     tool_calls: list[Call]
     model: str
     input_tokens: int | None

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from pydantic_ai.messages import (
+    BinaryContent,
     ModelMessage,
     ModelRequest,
     ModelResponse,
@@ -20,6 +21,8 @@ Turn = list[ModelMessage]
 """A prompt, and all that follows it up to the next."""
 
 BYTES_A_TOKEN = 4
+TOKENS_A_PAGE, BYTES_A_PAGE = 1600, 100_000
+"""Providers count an image, or a document's page, by what it shows, and not by its bytes."""
 SHARE_KEPT = 0.75
 SHORTEST_RESULT = 200
 NO_TEXT = "(no text)"
@@ -108,6 +111,11 @@ def tokens_in(history: Sequence[ModelMessage], *more: Any) -> int:
 def _bytes(content: Any) -> int:
     if isinstance(content, str):
         return len(content.encode(errors="replace"))
+    if isinstance(content, BinaryContent):
+        pages = 1 if content.is_image else len(content.data) // BYTES_A_PAGE + 1
+        return len(content.data) if content.media_type.startswith("text/") else pages * TOKENS_A_PAGE * BYTES_A_TOKEN
+    if isinstance(content, list) and any(isinstance(one, BinaryContent) for one in content):
+        return sum(map(_bytes, content))
     return len(to_json(content, fallback=str, bytes_mode="base64")) if content else 0
 
 

@@ -4,7 +4,7 @@ The agent's own coroutine decides what comes next. It stops at each call, a step
 checkpoint adds the outcome to a journal, from which the coroutine is rebuilt after a pause or a crash.
 
     graph, waits, survey, storing        The graph, its reviews and waits, and what is read off the agent to build them.
-    steps, turn, doubt                   One visit, what lasts from a prompt to its answer, and calls in doubt.
+    steps, turn, doubt, attachments      One visit, what lasts from a prompt to its answer, calls in doubt, and files.
     durability, transcript, serving      The hooks in pydantic-ai: for calls, for `messages`, and for a model request.
     deciding                             The hooks' side of approvals, deferred calls and retries.
     routine, shelf, failures, savepoint  The replay mechanism, which knows nothing of pydantic-ai.

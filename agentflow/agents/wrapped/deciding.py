@@ -67,7 +67,7 @@ async def require_approval(turn: Turn, part: ToolCallPart, tool: ToolDefinition,
         return
     approved, present = decision["arguments"], _as_offered(plain(arguments), tool)
     if turn.deps_digest and decision.get("deps") not in (None, turn.deps_digest):
-        problem = f"The prompt or messages that deps reads have changed since the call of {part.tool_name} was asked."
+        problem = f"What deps reads has changed since the call of {part.tool_name} was asked."
         await turn.routine.fail(_Diverged(f"{problem} Fork the run from before the review, so that it is asked again."))
     if differing := [name for name in {**approved, **present} if approved.get(name, ...) != present.get(name, ...)]:
         await turn.routine.fail(

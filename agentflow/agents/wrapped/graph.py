@@ -13,7 +13,7 @@ from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.exceptions import UserError
 from typing_extensions import TypedDict, is_typeddict
 
-from agentflow import END, START, AgentflowError, Context, Graph, InvalidGraph, Recover, Review, append
+from agentflow import END, START, AgentflowError, Context, File, Graph, InvalidGraph, Recover, Review, append
 from agentflow.agents.agent import _TASK
 from agentflow.agents.llm import Llm, model_retry, read_price
 from agentflow.agents.messages import Message, Outcome, with_outcome
@@ -31,10 +31,12 @@ from agentflow.graph.outside_errors import may_have_acted
 
 _OWN_KEYS = {
     "prompt": str,
+    "attachments": list[File],
     "messages": Annotated[list[Message], append],
     "_next": Record,
     "_reply": Record,
     "_journal": Annotated[list[Record], append],
+    "_files": Annotated[list[File], append],
     "_history": Annotated[list[dict[str, Any]], append],
 }
 
@@ -64,7 +66,7 @@ def read_spec(
     keys = _keys(name, state)
     if deps is not None and (not callable(deps) or is_async(deps)):
         raise InvalidGraph(f"Agent {name!r}: deps takes a sync function of state, which returns the dependencies.")
-    for key in {*required(deps)} - {*keys, *RESERVED, "prompt", "messages"} if deps else ():
+    for key in {*required(deps)} - {*keys, *RESERVED, "prompt", "attachments", "messages"} if deps else ():
         raise InvalidGraph(f"Agent {name!r}: deps takes {key!r}, which is no key of state=. {_suggest(key, keys)}")
     reviews, review = (dict(approval), None) if isinstance(approval, Mapping) else ({}, approval)
     if not all(isinstance(one, Review) for one in [*reviews.values(), *([] if review is None else [review])]):
@@ -104,7 +106,7 @@ class WrappedAgent(Graph):
         self._spec, self._is_tool = spec, is_tool
         keys = {**_OWN_KEYS, "answer": spec.answer.annotation, **spec.keys}
         state = TypedDict("AgentState", keys | ({"_outcome": Outcome} if is_tool else {}), total=False)  # type: ignore[misc]
-        super().__init__(spec.name, state, **{"inputs": ["prompt", *spec.keys], **spec.options})
+        super().__init__(spec.name, state, **{"inputs": ["prompt", "attachments", *spec.keys], **spec.options})
         self._plan.required_inputs = ("prompt",)
         tools, may_have_others = survey.tools(spec.agent)
         self._check_gates(tools, may_have_others=may_have_others)

@@ -19,7 +19,7 @@ from agentflow import END, AgentflowError, Context, StepTimeout
 from agentflow.agents import provider, wire
 from agentflow.agents.memory import unfinished_turns
 from agentflow.agents.messages import Message
-from agentflow.agents.wrapped import doubt, serving, transcript
+from agentflow.agents.wrapped import attachments, doubt, serving, transcript
 from agentflow.agents.wrapped.durability import Durability
 from agentflow.agents.wrapped.routine import Entry, Outcome, Request, Routine
 from agentflow.agents.wrapped.savepoint import Savepoint
@@ -48,13 +48,17 @@ _RAISED = ("approval_required", "model_retry", "run_cancelled", "tool_failed", "
 shelf: Shelf[Turn] = Shelf()
 
 
-def begin(prompt: str, messages: list[Message], ctx: Context) -> dict[str, Any]:
+def begin(prompt: str, messages: list[Message], state: State, ctx: Context) -> dict[str, Any]:
     """`_next` is where the turn stands: the node that goes on, its journal's start, and its messages so far."""
     turn = {"turn": uuid4().hex, "since": len(_plain(ctx).get("_journal", ())), "told": 0}
     # A budget must know what the first request holds, and only the agent can put that together.
     first = OUTSIDE if getattr(ctx, "_budgeted", False) else MODEL
-    added = [*unfinished_turns(ctx, messages), {"role": "user", "content": prompt}]
-    return {"messages": added, "_next": Sealed(turn, node=first, mark=uuid4().hex)}
+    asked: Message = {"role": "user", "content": prompt}
+    update: dict[str, Any] = {"_next": Sealed(turn, node=first, mark=uuid4().hex)}
+    sent = {file._id for file in state.get("_files", ())}  # A thread keeps `attachments` from its last turn.
+    if files := [file for file in state.get("attachments", ()) if file._id not in sent]:
+        asked["attachments"], update["_files"] = list(map(attachments.described, files)), files
+    return {**update, "messages": [*unfinished_turns(ctx, messages), asked]}
 
 
 def step(spec: Spec, node: str, state: State, ctx: Context) -> dict[str, Any]:
@@ -183,7 +187,8 @@ def _replay(turn: Turn, state: State, ctx: Context) -> None:
     turn.window = wire.window_after(messages)
     if ctx.attempt > 1 and ctx.node == MODEL:
         turn.window = provider._window_of_attempt(ctx, ctx.attempt, turn.window)
-    routine.start(partial(_run, turn, place["turn"], deps, messages[: asked + 1], state["_history"]))
+    contents = attachments.Contents(state.get("_files", ()), messages)
+    routine.start(partial(_run, turn, place["turn"], deps, messages[: asked + 1], state["_history"], contents))
     routine.replay(state["_journal"][place["since"] :])
 
 
@@ -192,15 +197,23 @@ def _dependencies(turn: Turn, state: State, messages: list[Message]) -> Any:
     if (deps := turn.spec.deps) is None:
         return None
     start = {"prompt": state["prompt"], "messages": messages}
-    if read := [value for name, value in start.items() if {name, "state"} & parameters(deps).keys()]:
+    given = {**start, "attachments": [file._id for file in state.get("attachments", ())]}
+    if read := [value for name, value in given.items() if {name, "state"} & parameters(deps).keys()]:
         turn.deps_digest = transcript.digest(read)
     return deps(**arguments(deps, ChainMap(start, cast(Any, state)), turn.routine.ctx))
 
 
-async def _run(turn: Turn, turn_id: str, deps: Any, messages: list[Message], patches: list[transcript.Patch]) -> Any:
+async def _run(
+    turn: Turn,
+    turn_id: str,
+    deps: Any,
+    messages: list[Message],
+    patches: list[transcript.Patch],
+    contents: attachments.Contents,
+) -> Any:
     spec, agent, notes = turn.spec, turn.spec.agent, transcript.Transcript(turn)
     current_turn.set(turn)
-    prompt, earlier = messages[-1]["content"], messages[:-1]
+    prompt, earlier = contents.prompt(messages[-1]), messages[:-1]
     stored, covered = transcript.stored_history(patches, earlier)
     model = serving.override()
     with Agent.using_thread_executor(turn.routine), agent.override(model=model) if model else nullcontext():
@@ -209,7 +222,7 @@ async def _run(turn: Turn, turn_id: str, deps: Any, messages: list[Message], pat
         result = await agent.run(
             prompt,
             deps=deps,
-            message_history=transcript.history(stored, earlier[covered:], system),
+            message_history=contents.filled(transcript.history(stored, contents.within(earlier[covered:]), system)),
             run_id=turn_id,
             conversation_id=conversation_id_from_run_id(f"{spec.name}/{turn.routine.ctx.thread}"),
             capabilities=[notes, *([] if Durability.from_agent(agent) else [Durability(name=spec.name)])],
@@ -219,13 +232,13 @@ async def _run(turn: Turn, turn_id: str, deps: Any, messages: list[Message], pat
     history = result.all_messages()
     if isinstance(history[-1], ModelRequest):
         notes.note_request(history[-1])
-    return result.output, stored, history
+    return result.output, stored, contents.emptied(history)
 
 
 def _head(spec: Spec, ctx: Any, update: State) -> tuple[Any, ...]:
     """All that a replay rests on. A checkpoint has no id until it commits, so each writes a mark."""
     values = _plain(ctx)
-    keys = [values.get(name) for name in (*spec.keys, "prompt", "_history")]
+    keys = [values.get(name) for name in (*spec.keys, "prompt", "attachments", "_files", "_history")]
     entries = len(values.get("_journal", ())) + len(update.get("_journal", ()))
     messages = [*values.get("messages", ()), *update.get("messages", ())]
     return id(spec), update["_next"]["mark"], keys, entries, messages

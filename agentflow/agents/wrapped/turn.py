@@ -51,7 +51,7 @@ class Turn:
     approved: dict[tuple[str, str], dict[str, Any]] = field(default_factory=dict)
     """The decisions on this reply's calls, by name and id."""
     deps_digest: str | None = None
-    """Of the prompt and messages, if `deps` reads them. An approval is bound to it. Reviews guard the other keys."""
+    """Of those of the agent's own keys that `deps` reads. An approval is bound to it. Reviews guard the others."""
     begun: set[str] = field(default_factory=set)
     """The ids of this reply's calls that have failed or been deferred. Their results reach `messages` last."""
     models: dict[str, Model] = field(default_factory=dict)

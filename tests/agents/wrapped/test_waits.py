@@ -318,7 +318,7 @@ def test_an_approval_does_not_pass_to_dependencies_made_from_another_prompt(deps
     run = decide(runs.invoke(graph, {"prompt": "Ada"}))
     fork = runs.advance(runs.fork(next(one for one in run.history() if one.node == "approval"), {"prompt": "Eve"}))
     assert (answer(run), fork.status, booked()) == ("Closed.", "blocked", [1])
-    assert "deps reads have changed" in fork.reason
+    assert "deps reads has changed" in fork.reason
 
 
 def test_dependencies_get_the_same_messages_before_and_after_a_wait():
