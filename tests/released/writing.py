@@ -7,11 +7,13 @@ import threading
 import time
 from datetime import UTC, datetime
 from pathlib import Path
+from types import SimpleNamespace
 
 from django.contrib.auth.models import Group, User
 from django.core.management import call_command
 from django.utils import timezone
 from django_q.models import OrmQ
+from pydantic_ai import _utils
 
 import agentflow
 from agentflow.models import Run
@@ -32,6 +34,7 @@ class Clock:
         time.time_ns = lambda: self.tick() * 10**6
         time.perf_counter = time.monotonic = time.time
         timezone.now = lambda: datetime.fromtimestamp(self.tick() / 1000, UTC)
+        _utils.datetime = SimpleNamespace(now=lambda tz: timezone.now())  # pydantic-ai's clock
         os.urandom = self.chance.randbytes
 
     def set(self, seconds):

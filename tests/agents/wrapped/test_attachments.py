@@ -91,6 +91,7 @@ def test_dependencies_may_take_the_files_which_cannot_change_under_an_approval()
         wrap(agent, deps=lambda attachments: attachments), {"prompt": "Go.", "attachments": [photo(b"12")]}
     )
     reviews.answer(run.pending.get(), by=None)
-    assert answer(run := runs.advance(run)) == "Paid."
+    run = runs.advance(run)
+    assert answer(run) == "Paid."
     approved = next(one for one in run.history() if one.node == "approval")
     assert (runs.advance(runs.fork(approved, {"attachments": [photo()]})).status, booked()) == ("blocked", [2])
