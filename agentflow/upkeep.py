@@ -11,9 +11,9 @@ from agentflow.engine.commands import pruning, reconcile
 from agentflow.engine.queue import broker, claims, lines
 from agentflow.engine.state import compatibility, forecast
 from agentflow.engine.waits import questions
-from agentflow.engine.worker import mail, scheduler
+from agentflow.engine.worker import scheduler
 from agentflow.models import Run
-from agentflow.models.notice import Notice
+from agentflow.models.notice import Notice, a_day_of_tries
 from agentflow.models.run import UNDO, UNFINISHED
 
 
@@ -63,5 +63,5 @@ def prune(older_than: timedelta, keep_tags: int = 0, dry_run: bool = False) -> I
 
 
 def send_again(notices: QuerySet[Notice]) -> int:
-    """Gives the emails among these that were given up another day of attempts, and returns their number."""
-    return mail.try_again(notices)
+    """Gives the notices among these that were given up another day of attempts, and returns their number."""
+    return notices.filter(due=None).update(**a_day_of_tries())

@@ -23,7 +23,8 @@ def name(page):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if page.name not in RUN_ELSEWHERE and EXAMPLE.search(page.read_text())], ids=name
 )
-def test_the_examples_run(page, db, monkeypatch):
+def test_the_examples_run(page, db, monkeypatch, settings, tmp_path):
+    settings.MEDIA_ROOT = tmp_path
     module = ModuleType("example")
     for alias, real in (("example", module), ("bank", bank), ("bank.models", bank.models)):
         monkeypatch.setitem(sys.modules, alias, real)

@@ -77,7 +77,7 @@ def uploads_of(request: Request) -> dict[str, Any]:
 
 
 def _json_part(request: HttpRequest, *, takes_files: bool) -> dict[str, Any]:
-    parts = [*request.POST.lists(), *request.FILES.lists()]
+    parts: list[tuple[str, Any]] = [*request.POST.lists(), *request.FILES.lists()]
     if not parts:  # Django's test client sends an empty form where it is given no data
         return {}
     if not takes_files:

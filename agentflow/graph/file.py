@@ -141,7 +141,8 @@ class _Copy:
                 try:
                     stack.enter_context(content.open("rb"))
                 except (ValueError, OSError):
-                    raise InvalidState(f"{name!r} is closed. Wrap it in agentflow.File() while it is open.") from None
+                    advice = "If it is a temporary one, wrap it in agentflow.File() while it is open."
+                    raise InvalidState(f"The file {name!r} is closed, and cannot be opened. {advice}") from None
             descriptor, path = tempfile.mkstemp(".agentflow", dir=settings.FILE_UPLOAD_TEMP_DIR)
             self.path = Path(path)
             discard = weakref.finalize(self, self.path.unlink, missing_ok=True)

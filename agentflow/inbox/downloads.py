@@ -25,9 +25,9 @@ class Attachment(FileResponse):
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         """Under ASGI, Django's own would read the whole file into a list."""
-        read = sync_to_async(next, thread_sensitive=False)
         parts = iter(self)
-        while (part := await read(parts, None)) is not None:
+        read = sync_to_async(lambda: next(parts, None), thread_sensitive=False)
+        while (part := await read()) is not None:
             yield part
 
 

@@ -15,8 +15,8 @@ from agentflow import runs
 from tests.api import flows
 from tests.api.helpers import waiting_payment
 from tests.api.servers import Server
-from tests.support.cluster import django_env
 from tests.files import flows as file_flows
+from tests.support.cluster import django_env
 from tests.support.factories import PASSWORD, SuperuserFactory
 from tests.support.matrix import rounds
 from tests.support.processes import ROOT
@@ -90,7 +90,9 @@ def test_schemathesis_finds_no_server_error_and_no_mismatch(transactional_db, da
         assert len(operations) == 24
         for operation in operations:
             path, body = good_request(operation)
-            case = operation.Case(path_parameters=path, **({"body": body, "media_type": "application/json"} if body else {}))
+            case = operation.Case(
+                path_parameters=path, **({"body": body, "media_type": "application/json"} if body else {})
+            )
             assert case.call_and_validate(auth=auth, checks=CHECKS).status_code < 300, operation.label
             fuzz(operation, auth)
 
