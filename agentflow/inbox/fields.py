@@ -230,7 +230,11 @@ class Uploader(forms.Widget):
 
     def value_from_datadict(self, data: Any, files: Any, name: str) -> Picked:
         removed = set(data.getlist(f"{name}-remove"))
-        return Picked(files.getlist(name), data.getlist(f"{name}-kept"), removed, data.get(name))
+        return Picked(files.getlist(self._input(name)), data.getlist(f"{name}-kept"), removed, data.get(name))
+
+    def _input(self, name: str) -> str:
+        """A browser sends an unused file input as empty text, which would hide the text area's."""
+        return f"{name}-files" if self.text_area else name
 
     def receive(self, picked: Picked) -> list[File]:
         """Keeps the good files, even if it raises for others."""
@@ -265,7 +269,9 @@ class Uploader(forms.Widget):
         box = '<label class="af-check af-file-choice"><input type="checkbox" name="{}" value="{}"{}> {}</label>'
         text = self.text_area.render(name, picked.text, attrs, renderer) if self.text_area else ""
         own = {"aria-label": _("Files")} if self.text_area else attrs or {}
-        chooser = format_html('<input type="file" name="{}"{}>', name, flatatt({**own, "multiple": self._many}))
+        chooser = format_html(
+            '<input type="file"{}>', flatatt({**own, "name": self._input(name), "multiple": self._many})
+        )
         return format_html("{}{}{}", text, format_html_join("", box, boxes), chooser)
 
 
