@@ -32,6 +32,7 @@ class Clock:
         self.set(0)
         time.time = lambda: self.milliseconds / 1000
         time.time_ns = lambda: self.tick() * 10**6
+        time.perf_counter_ns = lambda: self.milliseconds * 10**6
         time.perf_counter = time.monotonic = time.time
         timezone.now = lambda: datetime.fromtimestamp(self.tick() / 1000, UTC)
         _utils.datetime = SimpleNamespace(now=lambda tz: timezone.now())  # pydantic-ai's clock
