@@ -53,7 +53,7 @@ def _server_failed(error: BaseException) -> bool:
     return bool(mcp and any(isinstance(one, mcp.McpError) and one.error.code not in _REFUSALS for one in links))
 
 
-async def _watch(call: Callable[..., Awaitable[Any]], *args: Any) -> Any:
+async def watch(call: Callable[..., Awaitable[Any]], *args: Any) -> Any:
     try:
         return await call(*args)
     except BaseException as error:
@@ -66,7 +66,7 @@ def watch_function(params: Any) -> Any:
     """The parameters of any operation, with the function watched if it calls one."""
     if not isinstance(tool := getattr(params, "tool", None), FunctionToolsetTool):
         return params
-    return replace(params, tool=replace(tool, call_func=partial(_watch, tool.call_func)))
+    return replace(params, tool=replace(tool, call_func=partial(watch, tool.call_func)))
 
 
 def watch_server(toolset: AbstractToolset[Any]) -> None:
@@ -96,7 +96,7 @@ def watch_dynamic(toolset: DynamicToolset[Any]) -> DynamicToolset[Any]:
 
 class _Watched(WrapperToolset[Any]):
     async def call_tool(self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: Any) -> Any:
-        return await _watch(super().call_tool, name, tool_args, ctx, tool)
+        return await watch(super().call_tool, name, tool_args, ctx, tool)
 
 
 @dataclass
@@ -116,4 +116,4 @@ class _Keyed:
 
         # The calls of an agent that a tool runs are not replayed, so no key would tell them apart.
         chosen = keyed if request and request.about.get("call_id") == ctx.tool_call_id else send
-        return await _watch(partial(self.own, ctx, chosen) if self.own else chosen, name, arguments)
+        return await watch(partial(self.own, ctx, chosen) if self.own else chosen, name, arguments)

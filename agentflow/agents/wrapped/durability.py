@@ -84,7 +84,7 @@ class Durability(durable.BaseDurabilityCapability[Any]):
         async def body() -> Any:
             try:
                 with _inside(turn, TOOL):
-                    return {"result": [turn.spec.answer.encode(await handler(output), None)]}
+                    return {"result": [turn.spec.answer.encode(await doubt.watch(handler, output), None)]}
             except Exception as error:
                 if isinstance(error.__cause__, ModelRetry):  # The journal keeps that, and pydantic-ai wraps it again.
                     raise error.__cause__ from None

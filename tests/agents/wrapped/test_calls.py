@@ -9,7 +9,17 @@ import pytest
 from asgiref.sync import sync_to_async
 from django.db import IntegrityError, connection, transaction
 from pydantic import TypeAdapter
-from pydantic_ai import Agent, BinaryContent, FunctionToolset, ModelRetry, RunContext, Tool, ToolReturn, UsageLimits
+from pydantic_ai import (
+    Agent,
+    BinaryContent,
+    FunctionToolset,
+    ModelRetry,
+    RunContext,
+    Tool,
+    ToolOutput,
+    ToolReturn,
+    UsageLimits,
+)
 from pydantic_ai.capabilities import Hooks, ModelFallback, ProcessHistory, UseThreadExecutor
 from pydantic_ai.exceptions import ModelHTTPError
 from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
@@ -414,7 +424,7 @@ def test_writes_that_django_does_not_see_roll_back_too(has_queried):
         assert (answer(run), Account.objects.count(), cursor.fetchone()) == ("Sorry.", 0, (0,))
 
 
-@pytest.mark.parametrize("catcher", ["tool", "dynamic tool", "hook"])
+@pytest.mark.parametrize("catcher", ["tool", "dynamic tool", "hook", "output function"])
 def test_a_timeout_that_is_turned_into_words_for_the_model_is_still_in_doubt(catcher):
     keys, hooks = [], Hooks()
     hooks.on.tool_execute_error(lambda ctx, *, call, tool_def, args, error: "It failed. Try again.")
@@ -432,9 +442,10 @@ def test_a_timeout_that_is_turned_into_words_for_the_model_is_still_in_doubt(cat
 
     toolset = FunctionToolset([charge])
     toolsets = [(lambda ctx: toolset) if catcher == "dynamic tool" else toolset]
-    run = invoke(Script(call("charge"), "Done."), toolsets=toolsets, capabilities=[hooks] if catcher == "hook" else [])
-    assert (run.status, "not known whether the call of charge" in run.error) == ("failed", True)
-    assert (answer(runs.advance(runs.retry(run))), keys[1:]) == ("Done.", keys[:1])
+    options = {"output_type": ToolOutput(charge, name="charge")} if "output" in catcher else {"toolsets": toolsets}
+    run = invoke(Script(call("charge"), "Charged."), capabilities=[hooks] if catcher == "hook" else [], **options)
+    assert (run.status, "It is not known whether" in run.error) == ("failed", True)
+    assert (answer(runs.advance(runs.retry(run))), keys[1:]) == ("Charged.", keys[:1])
 
 
 def test_a_refusal_is_not_in_doubt_for_its_words():
@@ -465,3 +476,20 @@ def test_a_retry_gets_past_a_tool_whose_retries_are_spent(refuser):
     run = invoke(model, send, capabilities=[hooks], graph={"retry": retry})
     assert (run.status, run.error[:19], len(model.requests)) == ("failed", "ToolRetriesExceeded", 2)
     assert (answer(runs.advance(runs.retry(run))), model.heard(2), booked()) == ("Paid.", ["Less."], [1])
+
+
+def test_a_kept_coroutine_serves_neither_a_fork_nor_a_run_that_another_worker_has_moved(monkeypatch):
+    def step_on(shelf, run):
+        monkeypatch.setattr("agentflow.agents.wrapped.steps.shelf", shelf)
+        return runs.advance(runs.resume(run))
+
+    ours, theirs = shelves.Shelf(), shelves.Shelf()
+    model = Script([call("pay", amount=amount) for amount in (1, 2, 3)], "Paid.", "Paid again.")
+    run = step_on(ours, runs.invoke(wrap(Agent(model, tools=[pay])), {"prompt": "Go."}, pause_before=["tool"]))
+    after_one = run.history()[-1]
+    run = step_on(ours, step_on(theirs, run))
+    assert (answer(run), booked()) == ("Paid.", [1, 2, 3])
+    fork = runs.advance(runs.fork(after_one))
+    while fork.status == "waiting":
+        fork = step_on(theirs, fork)
+    assert (answer(fork), booked()) == ("Paid again.", [1, 2, 3, 2, 3])
