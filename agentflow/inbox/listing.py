@@ -138,13 +138,10 @@ def _count_decided(user: Any) -> tuple[int, bool]:
 def _items(request: HttpRequest, tab: str, page: list[UUID]) -> list[dict[str, Any]]:
     user, now = request.user, timezone.now()
     rows = PendingResponse.objects.annotate(fork_label=F("run__fork_label")).select_related("claimant").defer("shown")
-    with along_indexes():
-        found = rows.in_bulk(page)
-        decisions = Decision.objects.filter(pending__in=page).order_by("pending_id", "id")
-        made = list(decisions.values_list("pending", "username"))
-        own = set(
-            access.own_responses(user).filter(pk__in=page).values_list("pk", flat=True) if tab == "open" else page
-        )
+    found = rows.in_bulk(page)
+    decisions = Decision.objects.filter(pending__in=page).order_by("pending_id", "id")
+    made = list(decisions.values_list("pending", "username"))
+    own = set(access.own_responses(user).filter(pk__in=page).values_list("pk", flat=True) if tab == "open" else page)
     named: dict[UUID, list[Assignee]] = defaultdict(list)
     if tab == "open":
         place = Window(RowNumber(), partition_by="pending", order_by="pk")
@@ -152,13 +149,13 @@ def _items(request: HttpRequest, tab: str, page: list[UUID]) -> list[dict[str, A
         for one in first_few.filter(pending__in=page, place__lte=_MOST_NAMED + 1):
             named[one.pending_id].append(one)
     approvals, last = Counter(pk for pk, _name in made), dict(made)
-    reads_all = tab == "open" and access.may(user, "view_run")
+    for pk in found.keys() - own:
+        if not access.may(user, "view_run"):
+            found[pk].title = question.nameless(found[pk])  # on the row, which a host's own template may print
     return [
         {
             "pending": pending,
-            "title": (pending.title or words.label(pending.graph))
-            if reads_all or pending.pk in own
-            else question.nameless(pending),
+            "title": pending.title or words.label(pending.graph),
             "url": reverse("agentflow:review" if pending.pk in own else "agentflow:reassign", args=[pending.pk])
             + query(request),
             "workflow": words.label(pending.graph),
@@ -198,7 +195,7 @@ def inbox(request: HttpRequest) -> HttpResponse:
             page, pager = _numbered_page(request, rows, _matching(chosen), counts["open"])
         else:
             page, pager = _numbered_page(request, waiting(user), _matching(chosen), counts["waiting"])
-    items = _items(request, tab, page)
+        items = _items(request, tab, page)
     # Finding every workflow that the other lists hold would take another pass over them.
     offered = tallies if tab == "waiting" else [*GRAPHS, *(item["pending"].graph for item in items)]
     workflows = sorted({*offered, *filter(None, [chosen.get("workflow")])})

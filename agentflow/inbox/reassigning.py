@@ -15,6 +15,7 @@ from django.utils.translation import gettext_lazy as _
 from django.views.decorators.http import require_http_methods
 
 from agentflow import access
+from agentflow.conf import setting
 from agentflow.errors import Conflict, InvalidAnswer, InvalidState, NotAllowed
 from agentflow.graph.guest import Guest
 from agentflow.inbox import frame, question, sites
@@ -47,6 +48,11 @@ class ReassignForm(forms.Form):
         """Without `may_browse` the form lists no names, since a delegate may be a customer."""
         super().__init__(*arguments, **options)
         self._may_browse = may_browse
+        if not setting("BASE_URL"):
+            self.fields["guests"].help_text = _(
+                "Email addresses of people with no account, separated by commas. "
+                "This site is not set up to mail them their links."
+            )
         if not may_invite and not self.data.get("guests"):  # what was typed stays, and the verb refuses it
             del self.fields["guests"]
         if not may_browse:

@@ -66,6 +66,8 @@ class Office:
         self.pending = reviews.reassign(waiting.pending.get(), ["team", GUEST], by=None)
         reviews.answer(listening.pending.get(), by=None)
         runs.cancel(ended)
+        fork = runs.advance(runs.fork(ended.checkpoints.order_by("pk").first()))
+        reviews.reassign(fork.pending.get(), "team", by=None)
         self.key = reviews.link(self.pending, GUEST).partition("?key=")[2]
         self.ids = {
             "run": waiting.pk,
@@ -76,7 +78,7 @@ class Office:
             "paused": buy(pause_before=["check"]).pk,
             "failed": buy(0).pk,
             "ended": ended.pk,
-            "fork": runs.advance(runs.fork(ended.checkpoints.order_by("pk").first())).pk,
+            "fork": fork.pk,
             "tag": ended.tags.get().pk,
             "notice": Notice.objects.filter(pending=self.pending).first().pk,
         }

@@ -50,6 +50,7 @@ def test_guests_are_read_as_people_type_them_and_a_wrong_address_is_named_and_ke
     pending = question()
     refused = hand(client, pending, guests="ann@example.com, bob at example")
     assert "'bob at example' is not an email address." in refused.text()
+    assert "This site is not set up to mail them" in refused.text()
     assert refused.fields["guests"] == "ann@example.com, bob at example"
     assert not reviews.waiting_for(Guest("ann@example.com"))
     hand(client, pending, guests="\ufeff Ann@Example.com ; Bob <bob@example.com>,")

@@ -33,3 +33,12 @@ def log_in(page, url, username, password=PASSWORD):
     page.get_by_label("Password").fill(password)
     page.get_by_role("button", name="Log in").click()
     page.wait_for_url(url)
+
+
+def sign_in(page, site, user):
+    """Gives the browser a session of this user's, who need not be staff."""
+    from django.test import Client
+
+    client = Client()
+    client.force_login(user)
+    page.context.add_cookies([{"name": name, "value": one.value, "url": site} for name, one in client.cookies.items()])
