@@ -1,12 +1,13 @@
-"""Times the pages on a large database: `python -m tests.benchmarks.pages [sqlite|postgres]`.
+"""Times the pages on a large database: `python -m tests.benchmarks.pages [sqlite|postgres] [SHRINK]`.
 
-It holds 100,000 runs, 10,000 of them with an open question, and one run of 5,000 checkpoints. Equal shares of the
-questions are put to a group, to a named person, to whoever has the permission, and to a group after an edit and one
-approval of two. All are in the inbox of the user who loads the pages, one of 5,000 users.
+It holds 100,000 runs, 10,000 open and 200,000 answered questions, and one run of 5,000 checkpoints. Equal shares of the
+open questions are put to a group, to a named person and a guest, to whoever has the permission, and to a group after an
+edit and one approval of two. All are in the inbox of the user who loads the pages, one of 5,000 users. Another has been
+asked nothing. SHRINK divides those numbers, for a quick look.
 
-The engine makes the long run and one run of each other sort, whose rows are then copied under new ids. A time covers
-the whole request through Django's test client, with rendering and without a network. It exits with 1 if a median
-passes 300 ms.
+The engine makes the long run and one run of each other sort, whose rows are then copied under new ids. Of the answered
+questions, 190,000 belong to one run. A time covers the whole request through Django's test client, with rendering and
+without a network, and a POST is rolled back. It exits with 1 if a median passes 300 ms.
 """
 
 import os
@@ -15,6 +16,7 @@ import time
 from contextlib import ExitStack
 from datetime import timedelta
 from statistics import median
+from urllib.parse import urlencode
 from uuid import UUID
 
 import django
@@ -23,8 +25,10 @@ from tests.support.cluster import django_env, migrate
 from tests.support.databases import postgres_database, sqlite_database
 from tests.support.postgres import PostgresServer
 
-RUNS, QUESTIONS, CHECKPOINTS, REPEATS, LIMIT_MS = 100_000, 10_000, 5_000, 9, 300
-USERS, BATCH = 5_000, 1000
+SHRINK = int(sys.argv[2]) if __name__ == "__main__" and sys.argv[2:] else 1
+RUNS, QUESTIONS, ANSWERED, CHECKPOINTS, USERS = (size // SHRINK for size in (100_000, 10_000, 200_000, 5_000, 5_000))
+REPEATS, LIMIT_MS, BATCH = 9, 300, 1000
+GUEST = "ann@example.com"
 
 
 def graphs():
@@ -33,7 +37,7 @@ def graphs():
 
     from django.contrib.auth import get_user_model
 
-    from agentflow import END, START, Graph, Review, append, register
+    from agentflow import END, START, Graph, Guest, Review, append, register
 
     class State(TypedDict, total=False):
         amount: Decimal
@@ -42,12 +46,12 @@ def graphs():
 
     for name, how in {
         "payment": {"assign": "managers"},
-        "named": {"assign": lambda: get_user_model().objects.filter(is_superuser=True)},
+        "named": {"assign": lambda: [*get_user_model().objects.filter(is_superuser=True), Guest(GUEST)]},
         "unassigned": {},
         "seconded": {"assign": "managers", "quorum": 2},
     }.items():
         ask = Review("Pay ${amount}?", edit=["amount"], when=lambda amount: amount > 100, allow_starter=False,
-                     deadline=timedelta(days=30), **how)  # fmt: skip
+                     deadline=timedelta(days=30), bulk=True, **how)  # fmt: skip
         graph = Graph(name, State, inputs=["amount"])
         graph.add("check", lambda: {"log": ["checked"]})
         graph.add("pay", lambda amount: {"log": ["paid"]}, approval=ask)
@@ -61,8 +65,8 @@ def graphs():
     register(long)
 
 
-def multiply(run, count):
-    """Copies every row of a run."""
+def multiply(run, count, *, only_questions=False):
+    """Copies every row of a run, or adds copies of its questions to it."""
     from agentflow.models import Checkpoint, PendingResponse, Run, Tag
     from agentflow.models.assignee import Assignee
     from agentflow.models.base import new_id
@@ -72,6 +76,8 @@ def multiply(run, count):
 
     roots = {Run: "root", Checkpoint: "root", Event: "root", PendingResponse: "root", Tag: "run"}
     roots |= {Assignee: "pending__root", Decision: "pending__root", Editor: "root"}
+    if only_questions:
+        roots = {model: roots[model] for model in (PendingResponse, Assignee, Decision)}
     rows = {model: list(model.objects.filter(**{root: run}).order_by("pk").values()) for model, root in roots.items()}
     ids = [row["id"] for found in rows.values() for row in found if isinstance(row["id"], UUID)]
     for done in range(0, count, BATCH):
@@ -82,8 +88,9 @@ def multiply(run, count):
                 for row in found:
                     copy = {name: renamed.get(value, value) for name, value in row.items()}
                     copy["id"] = renamed.get(row["id"])
-                    if "created_at" in copy:
-                        copy["created_at"] += timedelta(microseconds=number)
+                    for name in ("created_at", "closed_at"):
+                        if copy.get(name):
+                            copy[name] += timedelta(microseconds=number)
                     if "thread" in copy:
                         copy["thread"] = f"{run.thread}-{number}"
                     copies[model].append(model(**copy))
@@ -115,6 +122,7 @@ def fill():
     with transaction.atomic():
         multiply(small, RUNS - 2 * QUESTIONS - 2)
         multiply(decided, QUESTIONS - 1)
+        multiply(decided, ANSWERED - QUESTIONS, only_questions=True)
         for run in waiting:
             multiply(run, QUESTIONS // len(waiting) - 1)
     looped = runs.invoke("long", thread="long")
@@ -122,10 +130,15 @@ def fill():
     if connection.vendor == "postgresql":  # which gathers statistics by itself, as SQLite does not
         with connection.cursor() as cursor:
             cursor.execute("ANALYZE")
-    return manager, waiting[0], looped
+    return manager, clerk, waiting[1], looped
 
 
-def addresses(waiting, looped):
+def addresses(manager, clerk, waiting, looped):
+    """Each is a URL, or a URL with who sends it and what they post."""
+    from agentflow import Guest, reviews
+
+    pending = waiting.pending.get()
+    ids = list(reviews.waiting_for(manager).filter(graph="payment").values_list("pk", flat=True)[:25])
     middle = looped.checkpoints.order_by("pk")[CHECKPOINTS // 2]
     inbox, admin = "/agentflow/inbox/", "/admin/agentflow/"
     return {
@@ -134,7 +147,16 @@ def addresses(waiting, looped):
         "Inbox, last page": f"{inbox}?page={QUESTIONS // 25}",
         "Inbox, search": f"{inbox}?q=pay&workflow=payment",
         "Inbox, decided": f"{inbox}?tab=decided",
-        "Review": f"{inbox}{waiting.pending.get().pk}/",
+        "Inbox, all open": f"{inbox}?tab=open",
+        "Inbox, all open, last page": f"{inbox}?tab=open&page={QUESTIONS // 25}",
+        "Inbox, all open, search": f"{inbox}?tab=open&q=pay&workflow=payment",
+        "Inbox of someone never asked": (inbox, clerk, None),
+        "Review": f"{inbox}{pending.pk}/",
+        "Review, claiming": (f"{inbox}{pending.pk}/", manager, {"claim": "take"}),
+        "Review, approving": (f"{inbox}{pending.pk}/", manager, {"decision": "approve"}),
+        "Reassign": f"{inbox}{pending.pk}/reassign/",
+        "25 together": f"{inbox}together/?{urlencode({'id': ids}, True)}",
+        "A guest's review": (reviews.link(pending, Guest(GUEST)), None, None),
         "Run list": f"{admin}run/",
         "Run list, filtered": f"{admin}run/?status__exact=waiting&graph=payment",
         "Run list, search": f"{admin}run/?q=small-4242",
@@ -151,21 +173,32 @@ def addresses(waiting, looped):
     }
 
 
-def measure(manager, waiting, looped):
-    from django.db import connection
+def measure(manager, clerk, waiting, looped):
+    from django.db import connection, transaction
     from django.test import Client
     from django.test.utils import CaptureQueriesContext
 
-    client, medians = Client(SERVER_NAME="localhost"), []
-    client.force_login(manager)
+    clients, medians = {user: Client(SERVER_NAME="localhost") for user in (manager, clerk, None)}, []
+    for user in (manager, clerk):
+        clients[user].force_login(user)
+
+    def load(url, user=manager, data=None):
+        if data is None:
+            assert clients[user].get(url).status_code == 200, url
+            return
+        with transaction.atomic():
+            assert clients[user].post(url, data).status_code == 302, url
+            transaction.set_rollback(True)
+
     print(f"| Page ({connection.vendor}) | Queries | Median, ms | Slowest, ms |\n|---|--:|--:|--:|")
-    for name, url in addresses(waiting, looped).items():
+    for name, given in addresses(manager, clerk, waiting, looped).items():
+        request = given if isinstance(given, tuple) else (given,)
         with CaptureQueriesContext(connection) as queries:
-            assert client.get(url).status_code == 200, url
+            load(*request)
         count, times = len(queries), []
         for _ in range(REPEATS):
             began = time.perf_counter()
-            client.get(url)
+            load(*request)
             times.append(1000 * (time.perf_counter() - began))
         medians.append(median(times))
         print(f"| {name} | {count} | {medians[-1]:.0f} | {max(times):.0f} |", flush=True)
@@ -187,4 +220,4 @@ def main(vendor="sqlite"):
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(main(*sys.argv[1:2]))
