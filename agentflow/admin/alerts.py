@@ -1,4 +1,4 @@
-"""Trouble that no single run reports: stuck workers, mail that never went, and questions that nobody can answer."""
+"""Trouble that no single run reports: stuck workers, notices that never went, and questions that nobody can answer."""
 
 from typing import Any
 
@@ -17,7 +17,8 @@ _NAMED = 3
 def alerts(user: Any, run: Run | None = None) -> dict[str, Any]:
     stuck = unanswerable(user, _NAMED + 1, root=run.pk) if run else unanswerable(user, _NAMED + 1)
     found = health()
-    unsent = Notice.objects.filter(in_scope(user, "root"), Q(due=None) | Q(attempts__gt=4), pending__status="open")
+    matters = Q(pending=None) | Q(pending__status="open")
+    unsent = Notice.objects.filter(in_scope(user, "root"), Q(due=None) | Q(attempts__gt=4), matters)
     return {
         "overdue": words.span(found.overdue) if found.is_overdue else "",
         "stall": found.stall if found.stuck else None,

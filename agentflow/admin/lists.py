@@ -1,13 +1,14 @@
 """The admin's lists. Rows are read-only: every change is a verb."""
 
 import re
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from django.contrib import admin, messages
 from django.core.exceptions import PermissionDenied
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.urls import URLPattern, path
@@ -17,7 +18,7 @@ from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext
 
 from agentflow import access, runs, upkeep
-from agentflow.admin import controls, exporting, overview, run_page, sending, starting, travel
+from agentflow.admin import controls, downloads, exporting, overview, run_page, sending, starting, travel
 from agentflow.admin.alerts import alerts
 from agentflow.admin.common import find, name_of, thread_name, url
 from agentflow.display import words
@@ -26,7 +27,7 @@ from agentflow.graph.registry import GRAPHS
 from agentflow.inbox import question, sites, undoing
 from agentflow.models import PendingResponse, Run, Tag
 from agentflow.models.audience import in_scope
-from agentflow.models.notice import Notice
+from agentflow.models.notice import FOR_EVERYONE, Notice
 from agentflow.models.run import ENDED, UNDO
 from agentflow.models.unanswerable import unanswerable
 
@@ -141,6 +142,7 @@ class RunAdmin(ReadOnlyAdmin):
         pages: dict[str, tuple[str, Callable[..., HttpResponse]]] = {
             "graphs": ("overview/", overview.graphs),
             "compare": ("compare/", run_page.compare),
+            "file": ("<uuid:pk>/files/<str:id>/", downloads.run_file),
             "edit": ("<uuid:pk>/edit/", travel.edit),
             "fork": ("<uuid:pk>/fork/<uuid:at>/", travel.fork),
             "send": ("<uuid:pk>/send/", sending.send),
@@ -295,14 +297,15 @@ class TagAdmin(ReadOnlyAdmin):
 
 class NoticeAdmin(ReadOnlyAdmin):
     actions = ("send_again",)
-    list_display = ("to", "question", "state", "attempts", "error", "created_at")
-    list_select_related = ("pending",)
+    list_display = ("to", "question", "kind", "state", "attempts", "error", "created_at")
+    list_select_related = ("pending", "root")
     ordering = ("-id",)
-    search_fields = ("recipient",)
+    search_fields = ("recipient", "function")
     sortable_by = ()
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Notice]:
-        return Notice.objects.filter(in_scope(request.user, "root")).defer("pending__shown")
+        is_for_later = FOR_EVERYONE & Q(kind="reminder", due__gt=time.time(), attempts=0)
+        return Notice.objects.filter(in_scope(request.user, "root"), ~is_for_later).defer("pending__shown")
 
     def has_control_permission(self, request: HttpRequest) -> bool:
         return access.may(request.user, "change_run")
@@ -312,15 +315,17 @@ class NoticeAdmin(ReadOnlyAdmin):
     ) -> HttpResponse:
         if not self.has_view_permission(request):
             raise PermissionDenied
-        return redirect(url(request, "pendingresponse_change", find(self.get_queryset(request), object_id).pending_id))
+        notice = find(self.get_queryset(request), object_id)
+        page = ("pendingresponse_change", notice.pending_id) if notice.pending_id else ("run_change", notice.root_id)
+        return redirect(url(request, *page))
 
     @admin.display(description=_("recipient"))
     def to(self, notice: Notice) -> Any:
-        return notice.recipient or _("Everyone who can answer")
+        return str(notice) or _("Everyone who can answer")
 
-    @admin.display(description=_("review"))
+    @admin.display(description=_("about"))
     def question(self, notice: Notice) -> str:
-        return Truncator(notice.pending.title).chars(90)
+        return Truncator(str(notice.pending or notice.root)).chars(90)
 
     @admin.display(description=_("status"))
     def state(self, notice: Notice) -> str:
@@ -328,7 +333,7 @@ class NoticeAdmin(ReadOnlyAdmin):
             return _badge("failed", _("Given up"))
         return _badge("waiting", _("Trying again")) if notice.attempts else _badge("queued", _("Queued"))
 
-    @admin.action(description=_("Try the selected emails for another day"), permissions=["control"])
+    @admin.action(description=_("Try the selected notices for another day"), permissions=["control"])
     def send_again(self, request: HttpRequest, queryset: QuerySet[Notice]) -> None:
         count = upkeep.send_again(queryset)
-        messages.success(request, ngettext("Trying %d email again.", "Trying %d emails again.", count) % count)
+        messages.success(request, ngettext("Trying %d notice again.", "Trying %d notices again.", count) % count)

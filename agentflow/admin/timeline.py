@@ -160,7 +160,11 @@ def _sentences(event: Event, data: dict[str, Any]) -> Iterator[str]:
             yield _("Waiting for a message until %s") % until if until else _("Waiting for a message")
     elif event.kind == "waiting" and data.get("kind") != "interrupt":
         handed = _("Escalated") if "escalated" in data else _("Reassigned") if "reassigned" in data else _("Asked")
+        to = data.get("escalated") or data.get("reassigned") or {}
+        names = ", ".join(name for kind in ("names", "groups", "guests") for name in to.get(kind, ()))
         yield f"{handed}: {data.get('title', '')}"
+        if names:
+            yield _("To %s") % names
     elif event.kind == "answered":
         yield _("Answered “%s”") % data.get("decision", "")
     elif event.kind == "edited":

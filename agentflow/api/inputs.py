@@ -1,6 +1,6 @@
 """What each route accepts, in its body and in its query string."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from decimal import Decimal
 from difflib import get_close_matches
 from itertools import islice
@@ -11,8 +11,7 @@ from rest_framework import serializers
 
 from agentflow.api.errors import MOST_FAULTS, invalid
 from agentflow.api.fields import Choice, Flag, Json, Match, Object, Text, When, Whole
-from agentflow.errors import InvalidState, _suggest
-from agentflow.graph.plan import Plan
+from agentflow.errors import _suggest
 from agentflow.models import PendingResponse, Run
 
 _OPTIONAL: dict[str, Any] = {"required": False, "allow_null": True}
@@ -109,6 +108,10 @@ class Names(serializers.ListField):
 class Reassign(Input):
     users = Names(required=False, help_text="Usernames.")
     groups = Names(required=False, help_text="Group names.")
+    guests = Names(required=False, help_text="Email addresses of people with no account.")
+    assignment = Text(
+        max_length=100, required=False, help_text="The question's, as you read it. If it has changed, this is a 409."
+    )
 
 
 class Page(Input):
@@ -136,22 +139,3 @@ class PendingFilter(ThreadFilter):
 
 class Position(Input):
     after = serializers.IntegerField(min_value=0, max_value=2**53 - 1, default=0, help_text="The last `seq` seen.")
-
-
-def typed(plan: Plan | None, given: Mapping[str, Any] | None, allowed: Collection[str] | None = None) -> dict[str, Any]:
-    """The values that verbs take, from the codec's JSON. Without the graph's code, the verb will refuse them."""
-    if plan is None or not given:
-        return dict(given or {})
-    keys = {name: key for name, key in plan.codec.stored.items() if allowed is None or name in allowed}
-    values, faults = {}, {}
-    for name, plain in islice(given.items(), len(keys) + MOST_FAULTS):
-        if name not in keys:
-            faults[name] = [f"This is not one of the keys that may be set here. {_suggest(name, keys)}"]
-            continue
-        try:
-            values[name] = keys[name].parse(plain)
-        except InvalidState as error:
-            faults[name] = [str(error)]
-    if faults:
-        raise invalid(faults)
-    return values

@@ -57,7 +57,12 @@ class Question(Output):
 
 
 class Decision(Output):
-    by = CharField(source="username", allow_null=True, help_text="A username. Null for the application or a deadline.")
+    by = CharField(
+        source="username",
+        allow_null=True,
+        help_text="A username or a guest's address. Null for the application or a deadline.",
+    )
+    is_guest = BooleanField()
     decision = CharField()
     changes = Object(source="_plain_changes")
     comment = CharField()
@@ -93,6 +98,11 @@ class PendingResponse(Question):
     labels = Labels(source="_terms.labels", help_text="Each decision that may be given, with its button's text.")
     quorum = IntegerField(source="_terms.quorum")
     decisions = Decision(many=True)
+    claimed_by = Username(allow_null=True)
+    claimed_until = Moment(allow_null=True)
+    delegate = BooleanField(help_text="Whether those who may answer it may also reassign it.")
+    bulk = BooleanField(help_text="Whether it may be decided together with others.")
+    assignment = CharField(help_text="Opaque. It changes whenever the question changes hands.")
     created_at = Moment()
 
 
@@ -131,6 +141,7 @@ class Run(RunReceipt):
     started_by = Username(allow_null=True)
     priority = IntegerField()
     lane = CharField()
+    about = CharField(help_text="The names of the rows that it is about.")
     created_at = Moment()
     ended_at = Moment(allow_null=True)
 

@@ -26,5 +26,7 @@ urlpatterns = [
     path("pending/<str:id>/", pending.Question.as_view(), name="api-question"),
     path("pending/<str:id>/files/<str:file>/", files.QuestionFile.as_view(), name="api-question-file"),
     path("pending/<str:id>/answer/", pending.Answer.as_view(), name="api-answer"),
+    path("pending/<str:id>/claim/", pending.Claim.as_view(), name="api-claim"),
+    path("pending/<str:id>/unclaim/", pending.Unclaim.as_view(), name="api-unclaim"),
     path("pending/<str:id>/reassign/", pending.Reassign.as_view(), name="api-reassign"),
 ]

@@ -16,6 +16,7 @@ from agentflow.graph.annotations import append
 from agentflow.graph.budget import Budget
 from agentflow.graph.codec import RESERVED, Key
 from agentflow.graph.functions import is_async, parameters, placeholders, required, signature
+from agentflow.graph.guest import Guest
 from agentflow.graph.limit import Limit
 from agentflow.graph.nodes import END, START, Exit, Node
 from agentflow.graph.plan import Plan
@@ -152,8 +153,9 @@ def review_faults(plan: Plan, review: reviews.Review) -> Faults:
         yield f"into names {review.into!r}, whose type must be Answer, or a list of them with append."
     audiences = [review.assign, *(step.to for step in reviews.escalations(review))]
     for audience in audiences:
-        if not (audience is None or audience is False or callable(audience) or isinstance(audience, Iterable | Model)):
-            yield f"it cannot be assigned to {audience!r}. Give a group's name, or a function of state."
+        is_named = isinstance(audience, Iterable | Model | Guest)
+        if not (audience is None or audience is False or callable(audience) or is_named):
+            yield f"it cannot be assigned to {audience!r}. Give a group's name, a Guest, or a function of state."
     for text in reviews.texts(review):
         if not callable(text):
             yield from _keys(plan, placeholders(text), "a placeholder")

@@ -10,7 +10,7 @@ from itertools import chain
 from typing import Any
 
 from django.contrib.auth import get_user_model
-from django.db.models import BooleanField, Case, Exists, ExpressionWrapper, OuterRef, Q, QuerySet, When
+from django.db.models import BooleanField, Case, Exists, ExpressionWrapper, OuterRef, Q, QuerySet, Value, When
 from django.db.models.functions import Lower, Trim
 from django.utils.module_loading import import_string
 
@@ -25,6 +25,7 @@ from agentflow.models.planner import looked_up
 from agentflow.models.run import Run
 
 ANSWER = "agentflow.answer_pendingresponse"
+_BATCH = 20
 
 
 def is_active(user: Any) -> bool:
@@ -185,11 +186,23 @@ def able_guests() -> QuerySet[Assignee]:
     return guests.filter(~Exists(decided), Q(pending__allow_starter=True) | not_theirs)
 
 
-def able(pending: PendingResponse) -> Iterator[Any]:
-    """The guests, and then the users, who can see the question and still answer it."""
-    guests = able_guests().filter(pending=pending).order_by("pk").values_list("guest", flat=True)
-    users = answerers(pending).order_by("pk").iterator(chunk_size=100)
-    return chain(map(Guest, filter(None, guests)), (user for user in users if _sees(user, pending)))
+def able(pending: PendingResponse, address: str = "") -> Iterator[Any]:
+    """The guests, and then the users, who can see the question and still answer it. Or only those at one address."""
+    guests, users = able_guests().filter(pending=pending), answerers(pending)
+    if address and (column := address_column()):
+        users = users.alias(_mailbox=column).filter(_mailbox=Lower(Value(address)))
+    invited = [Guest(row.guest) for row in guests.order_by("pk") if row.guest]
+    for one in chain(invited, _in_batches(users)):
+        if (not address or address_of(one) == address.lower()) and (isinstance(one, Guest) or _sees(one, pending)):
+            yield one
+
+
+def _in_batches(users: QuerySet[Any]) -> Iterator[Any]:
+    """A group may be the whole company, and most callers want only its first few."""
+    batch = list(users.order_by("pk")[:_BATCH])
+    yield from batch
+    if len(batch) == _BATCH:
+        yield from users.filter(pk__gt=batch[-1].pk).order_by("pk")
 
 
 def count_able(pending: PendingResponse, most: int) -> int:

@@ -66,6 +66,8 @@ CASES = [
         {"decision": "reject"},
         others=404,
     ),
+    Case("POST", "pending/{assigned}/claim/", ["assignee"], others=404),
+    Case("POST", "pending/{assigned}/unclaim/", ["assignee"], others=404),
     Case("POST", "pending/{assigned}/reassign/", ["superuser", "change_pendingresponse"], {"users": ["nobody"]}),
 ]
 

@@ -91,16 +91,16 @@ def install_in_engine():
 
     from agentflow.engine.queue import broker, lines
     from agentflow.engine.waits import messages
-    from agentflow.engine.worker import mail, scheduler
+    from agentflow.engine.worker import mail, notices, scheduler
 
     _make_unreliable(broker._ConsiderateOrm)
     _reach_after(messages, "take", "taking-message")
     _reach_after(lines, "give", "in-line")
     _reach_after(scheduler, "_fire", "in-tick")
-    _reach_after(mail, "_compose", "before-mail")
+    _reach_after(mail, "compose", "before-mail")
     _reach_after(EmailBackend, "send_messages", "after-mail")
     # No setting shortens these as LEASE shortens the rest.
-    mail.CLAIMED_FOR, mail._FIRST_DELAY, mail._LONGEST_DELAY = 2 * LEASE, LEASE / 4, LEASE
+    notices.CLAIMED_FOR, notices._FIRST_DELAY, notices._LONGEST_DELAY = 2 * LEASE, LEASE / 4, LEASE
     scheduler.KEPT_TICKS = 100_000  # so that each can be checked at the end
     scheduled = scheduler.scheduled
     scheduler.scheduled = lambda: {} if file("no more ticks").exists() else scheduled()

@@ -176,17 +176,17 @@ def tick_order():
 
 @guard("mail goes at least once", "booking", "kill-before-mail stop-mail")
 def mail_retry():
-    swap("worker.mail.CLAIMED_FOR", lambda real: 3600)
+    swap("worker.notices.CLAIMED_FOR", lambda real: 3600)
 
 
 @guard("a repeated mail has one id", "booking", "kill-after-mail")
 def mail_id():
     def anew(real):
-        def compose(notice, pending):
-            message = real(notice, pending)
+        def compose(notice, pending, person):
+            message = real(notice, pending, person)
             message.extra_headers["Message-ID"] = f"<{uuid.uuid4().hex}@example.com>"
             return message
 
         return compose
 
-    swap("worker.mail._compose", anew)
+    swap("worker.mail.compose", anew)

@@ -1,5 +1,6 @@
 """Tells the world of a change: signals after its commit, and notices stored with it. Neither can harm a run."""
 
+import time
 from typing import Any
 
 from django.dispatch import Signal
@@ -33,8 +34,10 @@ def remind(tree: Tree, pending: PendingResponse, times: list[float]) -> None:
 
 
 def move_reminders(old: PendingResponse, new: PendingResponse) -> None:
+    """Those that are due already are dropped, since everyone is about to be asked."""
     if _is_told(old):
-        Notice.objects.filter(FOR_EVERYONE, pending=old.pk, kind="reminder").update(pending=new.pk)
+        to_come = Notice.objects.filter(FOR_EVERYONE, pending=old.pk, kind="reminder", attempts=0, due__gt=time.time())
+        to_come.update(pending=new.pk)
 
 
 def _is_told(pending: PendingResponse) -> bool:

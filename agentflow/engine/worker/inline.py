@@ -20,7 +20,7 @@ from agentflow.engine.execution.lease import Lease
 from agentflow.engine.queue import broker, claims, lines
 from agentflow.engine.state import loading
 from agentflow.engine.waits import questions
-from agentflow.engine.worker import mail
+from agentflow.engine.worker import mail, notices
 from agentflow.engine.worker.keeper import keeper
 from agentflow.errors import Conflict
 from agentflow.graph.registry import find_plan
@@ -65,7 +65,7 @@ def invoke(start: Callable[[], Run], on_event: Listener | None) -> Run:
         while driver.shared and Run.objects.filter(root=run.pk, due__isnull=False, leased=True).exists():
             time.sleep(_POLL)  # a worker has taken some of its branches
             driver.work()
-    _send_mail(root=run.pk)
+    _send_notices(root=run.pk)
     return run
 
 
@@ -76,11 +76,11 @@ def advance(run: Run, on_event: Listener | None) -> None:
         if (plan := find_plan(run.graph)) and plan.limits:
             _serve_lines()
         driver.work()
-    _send_mail(root=run.root_id)
+    _send_notices(root=run.root_id)
 
 
 def drain(earlier: float) -> None:
-    _send_mail()  # what was due before the time passed
+    _send_notices()  # what was due before the time passed
     if earlier:
         Notice.objects.exclude(due=None).update(due=F("due") - earlier, give_up_at=F("give_up_at") - earlier)
         Run.objects.exclude(due=None).update(due=F("due") - earlier)
@@ -104,7 +104,7 @@ def drain(earlier: float) -> None:
         while due := list(Run.objects.filter(due__lte=time.time()).order_by("-priority", "due")):
             for run in due:
                 _Driver(run, None).work()
-    _send_mail()
+    _send_notices()
 
 
 def _serve_lines() -> None:
@@ -112,11 +112,11 @@ def _serve_lines() -> None:
         pass
 
 
-def _send_mail(**only: Any) -> None:
+def _send_notices(**only: Any) -> None:
     """A server that is slow costs the caller one timeout. Workers send the rest."""
     stop_at = time.monotonic() + mail.TIMEOUT
-    while time.monotonic() < stop_at and (notice := mail.claim(**only)):
-        mail.send(notice)
+    while time.monotonic() < stop_at and (notice := notices.claim(**only)):
+        notices.send(notice)
 
 
 class _Driver:
