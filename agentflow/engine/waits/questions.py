@@ -70,8 +70,8 @@ def _as_handed(question: Question, earlier: Terms) -> Question:
     """It does not go through the escalations that it has been through."""
     escalations = question.terms.escalations
     passed = max(len(escalations) - len(earlier.escalations), 0)
-    handed = {"handed": earlier.handed, "handed_by": earlier.handed_by, "handed_at": earlier.handed_at}
-    terms = Terms(**vars(question.terms) | handed | {"escalations": escalations[passed:]})
+    terms = replace(question.terms, escalations=escalations[passed:])
+    terms.handed, terms.handed_by, terms.handed_at = earlier.handed, earlier.handed_by, earlier.handed_at
     return replace(question, terms=terms, deadline=escalations[passed - 1]["deadline"] if passed else question.deadline)
 
 
