@@ -91,6 +91,10 @@ class _Diverged(_Misfit):
     """A misfit that only running a step can find, so only code that has not tried yet may free the run."""
 
 
+class UnreadableSecret(_Diverged):
+    """A stored secret cannot be opened: its key is missing from `KEYS`, or it has been altered."""
+
+
 def _suggest(name: object, known: Iterable[str]) -> str:
     """A sentence that points at the valid name nearest to a wrong one."""
     names = list(known)
