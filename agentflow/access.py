@@ -88,7 +88,8 @@ def open_responses(user: Any) -> QuerySet[PendingResponse]:
     """Every open review in scope, for those who may reassign any of them."""
     if not may(user, "change_pendingresponse"):
         return PendingResponse.objects.none()
-    return responses(user).filter(status="open").exclude(kind="interrupt")
+    # A range, since SQLite scans the table for an equality if its statistics show few distinct values.
+    return responses(user).filter(status__range=("open", "open")).exclude(kind="interrupt")
 
 
 def invitation(pk: Any, key: str) -> links.Invitation | None:
