@@ -16,13 +16,16 @@ from django.core.files import File as DjangoFile
 from django.db.models import Model
 from pydantic import BaseModel, ConfigDict, PydanticUndefinedAnnotation, TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
-from pydantic_core import SchemaValidator, from_json, to_json
+from pydantic_core import SchemaValidator, to_json
 from typing_extensions import is_typeddict
 
 from agentflow.errors import InvalidState, _Misfit, _suggest
-from agentflow.graph import fail_fast
+from agentflow.graph import fail_fast, secret
 from agentflow.graph.annotations import Rows, TransientMarker, append
 from agentflow.graph.file import MARK, File
+from agentflow.graph.plain import dumps as dumps
+from agentflow.graph.plain import dumps_exact as dumps_exact
+from agentflow.graph.plain import loads as loads
 
 Load = Callable[[type[Model], Collection[Any]], Mapping[Any, Model]]
 """Fetches rows by primary key. It is passed in, so that this package makes no query of its own."""
@@ -44,14 +47,6 @@ class _Lenient(GenerateJsonSchema):
         return {}
 
 
-def dumps(plain: Any) -> str:
-    return to_json(plain, inf_nan_mode="constants").decode()
-
-
-def loads(text: str | bytes) -> Any:
-    return from_json(text, allow_inf_nan=True)
-
-
 @dataclass(frozen=True)
 class Key:
     """One state key. `annotation` is its type without the reducer."""
@@ -60,6 +55,7 @@ class Key:
     annotation: Any
     reducer: Callable[[Any, Any], Any] | None = None
     transient: bool = False
+    is_secret: bool = False
 
     @cached_property
     def adapter(self) -> TypeAdapter[tuple[Any]]:
@@ -79,9 +75,12 @@ class Key:
             rows = Rows()
             back = self._validator.validate_json(text, context=rows, by_alias=True)
         except ValidationError as error:
-            raise self._invalid(_explain(error)) from None
+            raise self._invalid(self._explain(error)) from None
         except (ValueError, TypeError, RecursionError) as error:
-            raise self._invalid(f"it cannot be stored as JSON ({str(error)[:200]})") from None
+            cause = type(error).__name__ if self.is_secret else str(error)[:200]
+            raise self._invalid(f"it cannot be stored as JSON ({cause})") from None
+        if secret.IN_JSON in text:
+            raise self._invalid(f"it has a part named {secret.ENVELOPE!r}, which only encrypted values have")
         if not _same(typed, back):
             raise self._invalid(
                 "it would not come back equal from storage. Declare the exact type of each part, in place of Any"
@@ -90,6 +89,8 @@ class Key:
         if may_be_huge and _has_huge_decimal(self.adapter.dump_python(typed, warnings=False)):
             raise self._invalid("a decimal's exponent has more than three digits")  # printing it could fill the memory
         plain = loads(text)[0]
+        if self.is_secret and plain == secret.MASK:
+            raise self._invalid("that is the mask, not the value. To keep the value, leave the key out")
         if text.count(b"[") + text.count(b"{") > MAX_NESTING and _deeper_than(MAX_NESTING, plain):
             raise self._invalid(f"it is nested more than {MAX_NESTING} levels deep")
         if rows.wanted and load:
@@ -101,10 +102,12 @@ class Key:
     def decode(self, plain: Any, load: Load | None) -> Any:
         """A new typed value. Without `load`, each `Ref` is an instance that holds only its key."""
         text, rows = to_json([plain], inf_nan_mode="constants"), Rows()
+        if secret.IN_JSON in text:
+            text = to_json([secret.opened(self.name, plain)], inf_nan_mode="constants")
         try:
             value = self._validator.validate_json(text, context=rows, by_alias=True)[0]
         except ValidationError as error:
-            message = f"The stored value of {self.name!r} does not fit its type: {_explain(error)}."
+            message = f"The stored value of {self.name!r} does not fit its type: {self._explain(error)}."
             raise _Misfit(message, self.name) from None
         if rows.wanted and load:
             self._fetch(rows, load)
@@ -134,7 +137,7 @@ class Key:
             context = Rows(offered={"upload": uploads or {}, "id": held or {}}) if self.has_files else None
             return self._validator.validate_json(text, context=context, by_alias=True)[0]
         except ValidationError as error:
-            raise self._invalid(_explain(error)) from None
+            raise self._invalid(self._explain(error)) from None
 
     def is_unchanged(self, old: Any, new: Any) -> bool:
         """Whether two plain values mean the same, as 6000 and 6000.00 do."""
@@ -167,7 +170,8 @@ class Key:
         rows.found = {model: load(model, pks) for model, pks in rows.wanted.items()}
         for model, pks in rows.wanted.items():
             if missing := pks - rows.found[model].keys():
-                raise self._invalid(f"{model._meta.label} {missing.pop()} does not exist")
+                pk = secret.MASK if self.is_secret else missing.pop()
+                raise self._invalid(f"{model._meta.label} {pk} does not exist")
 
     def _keep(self, files: dict[str, File], keep: Keep | None) -> None:
         if keep is None and not all(file._id for file in files.values()):
@@ -177,6 +181,9 @@ class Key:
                 keep(files)
         except InvalidState as error:
             raise self._invalid(str(error).rstrip(".")) from None
+
+    def _explain(self, error: ValidationError) -> str:
+        return secret.explain(error) if self.is_secret and error.error_count() <= _MOST_FAULTS_READ else _explain(error)
 
     def _invalid(self, why: str) -> InvalidState:
         return InvalidState(f"Invalid value for {self.name!r}: {why}.", self.name)
@@ -208,6 +215,10 @@ class Codec:
     @cached_property
     def stored(self) -> dict[str, Key]:
         return {name: key for name, key in self.keys.items() if not key.transient}
+
+    @cached_property
+    def secrets(self) -> list[str]:
+        return [name for name, key in self.stored.items() if key.is_secret]
 
     @cached_property
     def has_files(self) -> bool:
@@ -244,12 +255,13 @@ def _read_annotation(name: str, hint: Any) -> Key:
         hint, *more = get_args(hint)
         extras = more + extras if origin is Annotated else extras
     reducers = [extra for extra in extras if callable(extra) and not isinstance(extra, type)]
-    rest = [extra for extra in extras if extra not in reducers]
+    rest = [extra for extra in extras if extra not in reducers and not isinstance(extra, secret.SecretMarker)]
     return Key(
         name,
         Annotated[hint, *rest] if rest else hint,
         reducer=reducers[-1] if reducers else None,
         transient=any(isinstance(extra, TransientMarker) for extra in extras),
+        is_secret=any(isinstance(extra, secret.SecretMarker) for extra in extras),
     )
 
 
