@@ -1,9 +1,11 @@
 """A topic is researched in three sources at once, drafted, reviewed until an editor is content, and published."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Literal, TypedDict
 
+from django.core.exceptions import ValidationError
 from pydantic import Field
 
 from agentflow import END, START, Answer, Context, Graph, Ref, Review, append, register
@@ -80,11 +82,27 @@ def make_outline(topic: str, findings: list[str]) -> ContentState:
     return {"outline": list(dict.fromkeys(findings))}
 
 
+def long_words(text: str) -> set[str]:
+    return set(re.findall(r"\w{4,}", text.lower()))
+
+
+def revise(body: str, outline: list[str], comment: str) -> str:
+    """Puts the points that the comment mentions right after the opening. The comment itself is not for readers."""
+    opening, *rest = body.split("\n\n")
+    wanted = [point for point in outline if long_words(point) & long_words(comment) and point != opening]
+    return "\n\n".join([opening, *wanted, *(paragraph for paragraph in rest if paragraph not in wanted)])
+
+
+def is_not_empty(headline: str, body: str) -> None:
+    if blank := [key for key, text in {"headline": headline, "body": body}.items() if not text.strip()]:
+        raise ValidationError({key: f"An article needs a {key}." for key in blank})
+
+
 @pipeline.step
 def draft(topic: str, tone: Tone, outline: list[str], body: str = "", feedback: Answer | None = None) -> ContentState:
     if feedback is not None:
         # A revision starts from the text as the editor left it.
-        return {"body": f"{body}\n\nEditor's note: {feedback.comment}" if feedback.comment else body}
+        return {"body": revise(body, outline, feedback.comment)}
     headline, opening, closing = (part.format(topic=topic) for part in VOICES[tone])
     return {"headline": headline, "body": "\n\n".join([opening, *outline, closing])}
 
@@ -99,6 +117,7 @@ pipeline.add(
         routes={"request_changes": draft},
         labels={"approve": "Approve and publish", "request_changes": "Request changes", "reject": "Reject"},
         into="feedback",
+        check=is_not_empty,
         assign="managers",
     ),
 )

@@ -3,7 +3,7 @@ from datetime import timedelta
 import pytest
 from django.utils import timezone
 
-from agentflow import reviews, runs
+from agentflow import InvalidAnswer, reviews, runs
 from agentflow.testing import drain
 from project.content.flows import pipeline
 from project.content.models import Article, Note
@@ -30,18 +30,28 @@ def test_research_reports_progress_and_is_merged_in_the_order_of_the_sources(run
     assert progress == [{"source": "handbook", "read": read, "total": 2} for read in (1, 2)]
 
 
-def test_requested_changes_go_back_to_the_draft_with_the_comment(run, editor):
+def test_a_revision_follows_the_editors_comment_and_does_not_print_it(run, editor):
     first = run.pending.get()
-    reviews.answer(first, "request_changes", changes={"body": "Tea is good."}, comment="Mention milk.", by=editor)
+    reviews.answer(first, "request_changes", changes={"body": "Tea is good."}, comment="Mention the water.", by=editor)
     drain()
     second = run.pending.get()
     assert second != first
-    assert second.values["body"] == "Tea is good.\n\nEditor's note: Mention milk."
+    assert second.values["body"] == "Tea is good.\n\nBoil water."
     assert not Article.objects.exists()
 
     reviews.answer(second, changes={"body": "Tea is good with milk."}, by=editor)
     drain()
     assert list(Article.objects.values_list("headline", "body")) == [("A briefing on tea", "Tea is good with milk.")]
+
+
+@pytest.mark.parametrize("key", ["headline", "body"])
+@pytest.mark.parametrize("blank", ["", " \r\n\u00a0"])
+def test_an_empty_article_is_not_published(run, editor, key, blank):
+    with pytest.raises(InvalidAnswer) as refused:
+        reviews.answer(run.pending.get(), changes={key: blank}, by=editor)
+    assert refused.value.fields == {key: [f"An article needs a {key}."]}
+    drain()
+    assert run.pending.exists() and not Article.objects.exists()
 
 
 def test_a_fork_after_research_puts_a_second_draft_beside_the_first(run, editor):
