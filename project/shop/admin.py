@@ -3,6 +3,7 @@ from django.db.models import QuerySet
 from django.http import HttpRequest
 from django.test import RequestFactory
 
+from agentflow.admin import RunsMixin
 from project.shop.models import GatewayCharge, Order, Product, Reservation
 from project.shop.views import Shipped, carrier_webhook, signature
 
@@ -18,11 +19,12 @@ def play_the_carrier(_: object, request: HttpRequest, orders: QuerySet[Order]) -
         messages.add_message(request, level, f"{order}: {response.content.decode()}")
 
 
+@admin.register(Order)
+class OrderAdmin(RunsMixin, admin.ModelAdmin):  # type: ignore[type-arg]
+    list_display = ("id", "customer", "product", "quantity", "status", "charged", "tracking")
+    actions = (play_the_carrier,)
+
+
 admin.site.register(Product, list_display=["name", "price", "stock"])
-admin.site.register(
-    Order,
-    list_display=["id", "customer", "product", "quantity", "status", "charged", "tracking"],
-    actions=[play_the_carrier],
-)
 admin.site.register(Reservation, list_display=["order", "quantity"])
 admin.site.register(GatewayCharge, list_display=["__str__", "order_number", "amount", "refunded"])

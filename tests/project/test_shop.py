@@ -106,6 +106,17 @@ def test_an_order_is_not_fulfilled_twice(manager):
     assert books() == ("shipped", 1500, 7, 1)
 
 
+def test_starting_an_order_again_in_the_admin_is_refused_plainly_and_its_page_shows_the_one_run(admin_client):
+    run, order = place(3), Order.objects.get()
+    again = admin_client.post(
+        "/admin/agentflow/run/add/?graph=order_fulfilment", {"value-order": order.pk, "thread": order.thread}
+    )
+    assert "This thread is held by a run that has not ended." in again.text
+    assert (list(runs.about(order)), books()) == ([run], ("new", None, 7, 1))
+    page = admin_client.get(f"/admin/shop/order/{order.pk}/change/").text
+    assert str(run.pk) in page and "Confirm the $1,500.00 order from Ada?" in page
+
+
 @pytest.mark.parametrize("decision", ["approve", "reject"])
 def test_a_fork_neither_charges_again_nor_takes_back_what_the_original_holds(manager, decision):
     run = place(3)
