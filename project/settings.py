@@ -27,6 +27,7 @@ INSTALLED_APPS = [
     "project.shop",
     "project.content",
     "project.payments",
+    "project.purchases",
 ]
 
 MIDDLEWARE = [
@@ -64,7 +65,23 @@ DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 
 TIME_ZONE = "UTC"
 STATIC_URL = "static/"
-EMAIL_BACKEND = "django.core.mail.backends.console.EmailBackend"
+EMAIL_BACKEND = "project.demo.mail.EmailBackend"
+
+# The admin's login admits only staff, and most reviewers are not.
+LOGIN_URL = "login"
+LOGIN_REDIRECT_URL = "agentflow:inbox"
+
+FILES_DIR = Path(os.environ.get("FILES_DIR") or BASE_DIR / "demo-files")
+MEDIA_ROOT = FILES_DIR / "media"
+STORAGES = {
+    "default": {"BACKEND": "django.core.files.storage.FileSystemStorage"},
+    "staticfiles": {"BACKEND": "django.contrib.staticfiles.storage.StaticFilesStorage"},
+    # No URL serves this folder, so a quote is downloaded only by someone who may see it.
+    "private": {
+        "BACKEND": "django.core.files.storage.FileSystemStorage",
+        "OPTIONS": {"location": FILES_DIR / "private"},
+    },
+}
 
 Q_CLUSTER = {
     "name": "demo",
@@ -77,10 +94,11 @@ Q_CLUSTER = {
     "log_level": "WARNING",
 }
 
-AGENTFLOW: dict[str, Any] = {}
+AGENTFLOW = {"BASE_URL": os.environ.get("BASE_URL") or "http://127.0.0.1:8000", "STORAGE": "private"}
 
 CARRIER_SECRET = os.environ.get("CARRIER_SECRET") or "insecure-agentflow-demo-carrier"
 SHIP_WITHIN_SECONDS = 3 * 24 * 60 * 60
+PURCHASE_REMINDER_SECONDS = 5 * 60  # soon enough to see one; a company would wait a day
 
 REST_FRAMEWORK: dict[str, Any] = {}
 

@@ -12,6 +12,7 @@ DEBUG = False
 INSTALLED_APPS = [*demo.INSTALLED_APPS, "tests.bank", "tests.agents.store"]
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
 EMAIL_BACKEND = "django.core.mail.backends.locmem.EmailBackend"
+LOGIN_URL = "/accounts/login/"  # Django's default, which leads nowhere, as in a new project
 
 # Under pytest only the vendor is known this early: conftest.py makes the database and fills in its address.
 NOT_MADE_YET = {"sqlite": "sqlite:///:memory:", "postgres": "postgresql:///not_made_yet"}

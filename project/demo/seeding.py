@@ -7,34 +7,39 @@ from django.contrib.auth.models import Group, User
 
 from project.content import demo as content
 from project.payments import demo as payments
+from project.purchases import demo as purchases
 from project.shop import demo as shop
 
 APPROVERS = ("alice", "bob")
 
 
-def make_approvers() -> dict[str, str]:
-    """Returns each approver's password. They are new every time, since these are superusers."""
-    groups = [Group.objects.get_or_create(name=name)[0] for name in ("managers", "directors")]
-    passwords = {username: secrets.token_hex(6) for username in APPROVERS}
-    for username, password in passwords.items():
-        details = {"email": f"{username}@example.com", "is_staff": True, "is_superuser": True}
-        user, _ = User.objects.get_or_create(username=username, defaults=details)
+def make_logins() -> list[tuple[User, str]]:
+    """Everyone who can log in, with their password. These are new every time, since two are superusers."""
+    logins = [(user, secrets.token_hex(6)) for user in (*make_approvers(), *purchases.make_people(), *make_customers())]
+    for user, password in logins:
         user.set_password(password)
         user.save(update_fields=["password"])
+    return logins
+
+
+def make_approvers() -> list[User]:
+    groups = [Group.objects.get_or_create(name=name)[0] for name in ("managers", "directors")]
+    approvers = []
+    for username in APPROVERS:
+        details = {"email": f"{username}@example.com", "is_staff": True, "is_superuser": True}
+        user, _ = User.objects.get_or_create(username=username, defaults=details)
         user.groups.add(*groups)
-    return passwords
+        approvers.append(user)
+    return approvers
 
 
-def make_customers() -> dict[str, str]:
-    """Returns the password of the support chat's customer, who is not staff."""
+def make_customers() -> list[User]:
+    """The support chat's customer, who is not staff."""
     if not apps.is_installed("project.support"):
-        return {}
+        return []
     from project.support.demo import CUSTOMER
 
-    user, password = User.objects.get_or_create(username=CUSTOMER)[0], secrets.token_hex(6)
-    user.set_password(password)
-    user.save(update_fields=["password"])
-    return {CUSTOMER: password}
+    return [User.objects.get_or_create(username=CUSTOMER)[0]]
 
 
 def seed_demos() -> None:
@@ -42,6 +47,7 @@ def seed_demos() -> None:
     clerk = User.objects.filter(username="clerk").first() or User.objects.create_user("clerk")
     for demo in (content, payments, shop):
         demo.seed(clerk)
+    purchases.seed()
     if apps.is_installed("project.support"):
         from project.support import demo as support
 

@@ -46,9 +46,9 @@ def is_alive(pid):
 
 
 class Demo(ProcessGroup):
-    def __init__(self, database_url, port):
+    def __init__(self, database_url, port, files):
         command = [sys.executable, "manage.py", "demo", "--port", port]
-        super().__init__(command, ready="Press Ctrl-C", env=environment(database_url))
+        super().__init__(command, ready="Press Ctrl-C", env={**environment(database_url), "FILES_DIR": str(files)})
 
     def press_ctrl_c(self):
         self.signal(signal.SIGINT)
@@ -72,12 +72,12 @@ def wait_for_link(page, name):
 
 
 def test_an_order_is_approved_in_the_browser_and_the_demo_stops_and_starts_again(
-    new_database, for_other_processes, page
+    new_database, for_other_processes, page, tmp_path
 ):
     port = free_port()
     with new_database() as direct_url:
         url = for_other_processes(direct_url)
-        with Demo(url, port) as demo:
+        with Demo(url, port, tmp_path) as demo:
             demo.open_inbox(page, "alice")
             for title in ("Pay $12,400.00 to Oakline Timber?", "the formal draft", "the friendly draft"):
                 wait_for_link(page, title)
@@ -91,13 +91,26 @@ def test_an_order_is_approved_in_the_browser_and_the_demo_stops_and_starts_again
             page.locator("button[name=index]").click()
             wait_until(lambda: order_statuses(url) == ["confirmed", "shipped", "new"], what=demo.output)
 
+            # A buyer who is not staff approves a sample, and the supplier follows the link that the demo printed.
+            page.context.clear_cookies()
+            demo.open_inbox(page, "pat")
+            wait_for_link(page, "Buy printer paper").click()
+            page.get_by_role("button", name="Approve purchase").click()
+            mail = wait_until(lambda: re.search(r"Mail to orders@foolscap\S+ .*(http\S+) ", demo.output()))
+            page.goto(mail[1])
+            with page.expect_download() as download:
+                page.get_by_role("link", name="quote.txt").click()
+            assert "offers printer paper" in download.value.path().read_text()
+            assert set(re.findall(r"http://[\d.]+:(\d+)", demo.output())) == {str(port)}
+
             started = descendants(demo.pid)
             assert len(started) > 2
             assert demo.press_ctrl_c() == 0
             wait_until(lambda: not any(map(is_alive, started)))
             assert "Traceback" not in demo.output()
 
-        with Demo(url, port) as demo:
+        page.context.clear_cookies()
+        with Demo(url, port, tmp_path) as demo:
             demo.open_inbox(page, "bob")
             wait_for_link(page, "order from Maple Street School")
             assert order_statuses(url) == ["confirmed", "shipped", "new"]

@@ -14,7 +14,7 @@ from django.core.management import BaseCommand, CommandError, CommandParser, cal
 from django.db import OperationalError, connections
 from django.urls import reverse
 
-from project.demo.seeding import make_approvers, make_customers, seed_demos
+from project.demo.seeding import make_logins, seed_demos
 
 HOST = "127.0.0.1"
 GRACE_SECONDS = 10
@@ -30,46 +30,53 @@ class Command(BaseCommand):
 
     def handle(self, *args: Any, port: int, **options: Any) -> None:
         port = free_port(port)
+        # For the links in mail, from this process and from its children.
+        settings.AGENTFLOW["BASE_URL"] = os.environ.setdefault("BASE_URL", f"http://{HOST}:{port}")
         for stop_signal in STOP_SIGNALS:
             signal.signal(stop_signal, interrupt)
         with suppress(KeyboardInterrupt):
             self.serve(port, self.prepare())
         self.stdout.write("The demo has stopped.")
 
-    def prepare(self) -> dict[str, str]:
+    def prepare(self) -> list[str]:
         self.stdout.write("Preparing the database...")
         try:
             call_command("migrate", verbosity=0, skip_checks=False)
         except OperationalError as error:
             raise CommandError(f"The database cannot be used. Check DATABASE_URL. {error}") from error
-        passwords = make_approvers() | make_customers()
+        logins = [
+            f"Log in as {user} with the password {password} ({', '.join(map(str, user.groups.all())) or 'a customer'})"
+            for user, password in make_logins()
+        ]
         seed_demos()
         connections.close_all()
-        return passwords
+        return logins
 
-    def serve(self, port: int, passwords: dict[str, str]) -> None:
+    def serve(self, port: int, logins: list[str]) -> None:
         with child("qcluster") as workers, child("runserver", "--noreload", f"{HOST}:{port}") as web:
             announced = False
             while workers.poll() is None and web.poll() is None:
                 if not announced and is_listening(port):
-                    self.announce(port, passwords)
+                    self.announce(port, logins)
                     announced = True
                 time.sleep(0.2)
             ended = "web server" if workers.poll() is None else "worker cluster"
             raise CommandError(f"The {ended} ended by itself. Its output is above.")
 
-    def announce(self, port: int, passwords: dict[str, str]) -> None:
+    def announce(self, port: int, logins: list[str]) -> None:
         pages = {
             "Inbox": "agentflow:inbox",
             "Runs": "admin:agentflow_run_changelist",
             "Orders": "admin:shop_order_changelist",
+            "Purchases, for the employee erin": "purchases",
         }
         if apps.is_installed("project.support"):
             pages["Support chat, for the customer carol"] = "support:chat"
         lines = [
             *(f"{title}: http://{HOST}:{port}{reverse(name)}" for title, name in pages.items()),
-            *(f"Log in as {username} with the password {password}" for username, password in passwords.items()),
+            *logins,
             'To ship an order, tick it under Orders and choose "Play the carrier". To refund it, cancel its run.',
+            "Mail is printed here. To play a supplier, open the link in the mail to them.",
             "Press Ctrl-C to stop.",
         ]
         self.stdout.write("\n" + "\n".join(lines) + "\n\n", self.style.SUCCESS)
