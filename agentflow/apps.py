@@ -12,7 +12,10 @@ class AgentflowConfig(AppConfig):
         from django_q.signals import post_spawn
 
         from agentflow import checks  # noqa: F401
+        from agentflow.engine.commands import deleting
         from agentflow.engine.worker import sweeper
+        from agentflow.models import deletion
 
+        deletion.requested.connect(deleting.delete)
         post_spawn.connect(sweeper.start_sweeper, dispatch_uid="agentflow")
         autodiscover_modules("flows")
