@@ -5,6 +5,7 @@ import secrets
 from django.apps import apps
 from django.contrib.auth.models import Group, User
 
+from agentflow import runs
 from project.content import demo as content
 from project.payments import demo as payments
 from project.purchases import demo as purchases
@@ -45,9 +46,13 @@ def make_customers() -> list[User]:
 def seed_demos() -> None:
     # Someone else starts the work, because nobody may approve a payment that they asked for.
     clerk = User.objects.filter(username="clerk").first() or User.objects.create_user("clerk")
+    earlier = list(runs.incomplete().values_list("pk", flat=True))
     for demo in (content, payments, shop):
         demo.seed(clerk)
     purchases.seed()
+    # Workers would do this too, but their mail would scroll the logins off the screen.
+    for run in runs.incomplete().exclude(pk__in=earlier):
+        runs.advance(run)
     if apps.is_installed("project.support"):
         from project.support import demo as support
 

@@ -79,6 +79,7 @@ def test_an_order_is_approved_in_the_browser_and_the_demo_stops_and_starts_again
         url = for_other_processes(direct_url)
         with Demo(url, port, tmp_path) as demo:
             demo.open_inbox(page, "alice")
+            assert "Mail to pat@example.com" in demo.output().partition("Log in as")[0]
             for title in ("Pay $12,400.00 to Oakline Timber?", "the formal draft", "the friendly draft"):
                 wait_for_link(page, title)
             wait_for_link(page, LARGE_ORDER).click()
