@@ -14,6 +14,7 @@ from agentflow.errors import (
     StepLimitExceeded,
     StepTimeout,
     ThreadBusy,
+    UnreadableSecret,
 )
 from agentflow.graph.annotations import Ref, Transient, append
 from agentflow.graph.budget import Budget
@@ -26,6 +27,7 @@ from agentflow.graph.nodes import END, START
 from agentflow.graph.policies import Recover, Retry, Sleep
 from agentflow.graph.registry import get_graph, register
 from agentflow.graph.review import Answer, Escalate, Review
+from agentflow.graph.secret import Secret
 from agentflow.graph.wait import Wait
 
 __all__ = [
@@ -54,11 +56,13 @@ __all__ = [
     "Ref",
     "Retry",
     "Review",
+    "Secret",
     "Sleep",
     "StepLimitExceeded",
     "StepTimeout",
     "ThreadBusy",
     "Transient",
+    "UnreadableSecret",
     "Wait",
     "append",
     "get_graph",

@@ -28,6 +28,11 @@ def may(user: Any, codename: str) -> bool:
     return audience.has_perm(user, f"agentflow.{codename}")
 
 
+def reads_secrets(user: Any, pending: PendingResponse | None = None) -> bool:
+    """Whether the user sees secrets that are within their scope. A question's reviewers see those that it shows."""
+    return may(user, "view_secrets") or (pending is not None and own_responses(user).filter(pk=pending.pk).exists())
+
+
 def runs(user: Any) -> QuerySet[Run]:
     """The runs in this user's scope, children included. The caller checks the permission for what it does."""
     return Run.objects.filter(in_scope(user, "root"))

@@ -4,6 +4,7 @@ import math
 import re
 import sqlite3
 from collections.abc import Callable, Collection, Iterator, Mapping
+from importlib.util import find_spec
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -15,7 +16,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.urls import NoReverseMatch, Resolver404, get_script_prefix, resolve, reverse
 from django.utils.module_loading import import_string
 
-from agentflow.conf import DEFAULTS
+from agentflow.conf import DEFAULTS, setting
 from agentflow.errors import _suggest
 from agentflow.graph.registry import GRAPHS
 
@@ -23,6 +24,7 @@ _Messages = Iterator[checks.CheckMessage]
 
 _BROKERS = ("orm", "django_redis", "broker_class", "iron_mq", "mongo")
 _BROKERS_WITH_DEFAULTS = ("redis", "sqs")
+_MAKE_A_KEY = "Make a key with cryptography.fernet.Fernet.generate_key()."
 _OLDEST_SQLITE = (3, 35)  # the first with RETURNING
 _SETS_WAL = re.compile(r"""journal_mode\s*[=(]\s*['"]?wal\b""", re.IGNORECASE)
 
@@ -63,6 +65,21 @@ def check_schedules(**_: Any) -> list[checks.CheckMessage]:
             id="agentflow.W006",
         )
         for name in sorted({plan.name for plan in plans if plan.schedule is not None} - GRAPHS.keys())
+    ]
+
+
+@checks.register("agentflow")
+def check_secrets(**_: Any) -> list[checks.CheckMessage]:
+    """Not an error, which would stop the workers of every other graph too."""
+    names = sorted(name for name, graph in GRAPHS.items() if graph._plan.secrets)
+    if not names or not isinstance(getattr(settings, "AGENTFLOW", {}), Mapping) or setting("KEYS"):
+        return []
+    return [
+        checks.Warning(
+            f"AGENTFLOW['KEYS'] is empty, so graphs with a Secret cannot start or go on: {', '.join(names)}.",
+            hint=f"Install django-agentflow[secrets], and list a key there. {_MAKE_A_KEY}",
+            id="agentflow.W007",
+        )
     ]
 
 
@@ -202,8 +219,30 @@ def _check_settings(given: object) -> _Messages:
                 hint=_suggest(str(key).upper(), DEFAULTS),
                 id="agentflow.E008",
             )
+        elif key == "KEYS":
+            yield from _check_keys(value)
         elif not (value is None and DEFAULTS[key] is None) and (hint := _ADVISERS[key](value)):
             yield checks.Error(f"AGENTFLOW[{key!r}] cannot be {value!r}.", hint=hint, id="agentflow.E009")
+
+
+def _check_keys(keys: object) -> _Messages:
+    """Its messages reach logs, so they never quote the value."""
+
+    def fault(what: str, hint: str = _MAKE_A_KEY) -> checks.Error:
+        return checks.Error(f"AGENTFLOW['KEYS']{what}.", hint=hint, id="agentflow.E010")
+
+    if not isinstance(keys, list | tuple):
+        yield fault(f" is a {type(keys).__name__}, not a list", f"Give a list of keys, newest first. {_MAKE_A_KEY}")
+    elif keys and not find_spec("cryptography"):
+        yield fault(" needs the package cryptography", "Install django-agentflow[secrets].")
+    elif keys:
+        from cryptography.fernet import Fernet
+
+        for index, key in enumerate(keys):
+            try:
+                Fernet(key)
+            except (TypeError, ValueError):
+                yield fault(f"[{index}] is not a Fernet key, which is 32 bytes in URL-safe base64")
 
 
 def _advise_on_count(value: object) -> str | None:

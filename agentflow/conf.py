@@ -15,6 +15,7 @@ DEFAULTS: dict[str, Any] = {
     "MAX_MESSAGES": 10_000,
     "MAX_FILE_BYTES": 50 * 1024 * 1024,
     "STORAGE": "default",
+    "KEYS": (),
     "NOTIFY": (),
     "VISIBLE_RUNS": None,
     "BASE_URL": None,

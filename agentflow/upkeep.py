@@ -1,13 +1,14 @@
 """The verbs with which operators look after the tables. They are not public."""
 
 import time
+from collections import Counter
 from collections.abc import Iterator
 from datetime import timedelta
 
 from django.db.models import QuerySet
 from django.utils import timezone
 
-from agentflow.engine.commands import pruning, reconcile
+from agentflow.engine.commands import pruning, reconcile, rekeying
 from agentflow.engine.queue import broker, claims, lines
 from agentflow.engine.state import compatibility, forecast
 from agentflow.engine.waits import questions
@@ -60,6 +61,12 @@ def _live(statuses: tuple[str, ...]) -> Iterator[Run]:
 def prune(older_than: timedelta, keep_tags: int = 0, dry_run: bool = False) -> Iterator[int]:
     """Deletes released runs that ended long enough ago, and yields how many top-level runs each batch held."""
     return pruning.prune(timezone.now() - older_than, keep_tags, dry_run=dry_run)
+
+
+def rekey() -> Iterator[Counter[str]]:
+    """Wraps every data key with the first of KEYS, and yields each batch's outcomes."""
+    yield from rekeying.rekey()
+    reconcile.unblock()  # a worker that had only the new key does not look at the runs that it blocked again
 
 
 def send_again(notices: QuerySet[Notice]) -> int:

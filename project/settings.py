@@ -94,7 +94,11 @@ Q_CLUSTER = {
     "log_level": "WARNING",
 }
 
-AGENTFLOW = {"BASE_URL": os.environ.get("BASE_URL") or "http://127.0.0.1:8000", "STORAGE": "private"}
+AGENTFLOW = {
+    "BASE_URL": os.environ.get("BASE_URL") or "http://127.0.0.1:8000",
+    "STORAGE": "private",
+    "KEYS": (os.environ.get("AGENTFLOW_KEYS") or "insecure-agentflow-demo-key-000000000000000=").split(),
+}
 
 CARRIER_SECRET = os.environ.get("CARRIER_SECRET") or "insecure-agentflow-demo-carrier"
 SHIP_WITHIN_SECONDS = 3 * 24 * 60 * 60

@@ -6,5 +6,5 @@ import sys
 from environment import PYTHON, prepare
 
 if __name__ == "__main__":
-    prepare("postgres,llm,openapi")
+    prepare("postgres,llm,openapi,secrets")
     os.execv(PYTHON, [str(PYTHON), "manage.py", "demo", *sys.argv[1:]])

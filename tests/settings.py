@@ -18,7 +18,7 @@ LOGIN_URL = "/accounts/login/"  # Django's default, which leads nowhere, as in a
 NOT_MADE_YET = {"sqlite": "sqlite:///:memory:", "postgres": "postgresql:///not_made_yet"}
 DATABASES = {"default": database_from_url(os.environ.get("TEST_DATABASE_URL") or NOT_MADE_YET[chosen_vendor()])}
 
-AGENTFLOW = json.loads(os.environ.get("TEST_AGENTFLOW", "{}"))
+AGENTFLOW = {"KEYS": demo.AGENTFLOW["KEYS"], **json.loads(os.environ.get("TEST_AGENTFLOW", "{}"))}
 Q_CLUSTER = {
     **demo.Q_CLUSTER,
     "name": "tests",

@@ -155,7 +155,7 @@ def test_an_unknown_key_is_shown_its_nearest_name(settings, key, nearest):
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        *((key, [None]) for key in DEFAULTS),
+        *((key, [None]) for key in DEFAULTS if key != "KEYS"),
         ("CONCURRENCY", 0),
         ("CONCURRENCY", "8"),
         ("CONCURRENCY", True),

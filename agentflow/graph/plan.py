@@ -9,6 +9,7 @@ from uuid import uuid4
 from agentflow.conf import setting
 from agentflow.errors import InvalidGraph, InvalidState, MissingInput, _Misfit, _suggest
 from agentflow.graph import review as reviews
+from agentflow.graph import secret
 from agentflow.graph.budget import Budget
 from agentflow.graph.codec import Codec, Load
 from agentflow.graph.functions import Function, evaluate, parameters
@@ -89,6 +90,12 @@ class Plan:
     @cached_property
     def has_undo(self) -> bool:
         return any(node.action.has_undo if node.kind == "subgraph" else node.undo for node in self.nodes.values())
+
+    @cached_property
+    def secrets(self) -> frozenset[str]:
+        """The names of the secret keys, at any depth."""
+        below = (node.action.secrets for node in self.nodes.values() if node.kind == "subgraph")
+        return frozenset(self.codec.secrets).union(*below)
 
     @cached_property
     def limits(self) -> list[Limit]:
@@ -206,7 +213,7 @@ class Plan:
         if way.kind == "map":
             if way.over not in self.view(state, load):
                 raise MissingInput(way.over)
-            items = state.values.get(way.over, [])
+            items = secret.opened(way.over, state.values.get(way.over, []))
             if not isinstance(items, list):
                 raise InvalidState(f"The map after {source!r} needs a list in {way.over!r}.", way.over)
             return list(way.targets.values()) if items else [way.join]
@@ -224,5 +231,7 @@ class Plan:
         for label, target in way.targets.items():
             if label == chosen or (callable(chosen) and target == self.name_of(chosen)):
                 return target
+        if way.choose and set(self.stored_keys(parameters(way.choose))) & set(self.codec.secrets):
+            chosen = secret.MASK
         hint = _suggest(chosen, map(str, way.targets))
         raise InvalidGraph(f"The {way.kind} after {way.source!r} chose {chosen!r:.100}, which is no target. {hint}")

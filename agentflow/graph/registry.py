@@ -62,5 +62,6 @@ def _freeze(plan: Plan) -> None:
         _freeze(subgraph)
     content = [export.to_json(plan), plan.codec.schema(plan.codec.stored), [sub.digest for sub in subgraphs]]
     content += [[limit._terms for limit in plan.limits]] if plan.limits else []
+    content += [plan.codec.secrets] if plan.codec.secrets else []
     plan.digest = hashlib.sha256(json.dumps(content, default=str).encode()).hexdigest()[:32]
     plan.frozen = True

@@ -5,12 +5,12 @@ items, so that it can grow. No value may hold that key itself, so every envelope
 """
 
 from collections.abc import Callable
-from typing import Annotated, Any, NoReturn, TypeAlias, TypeVar
+from typing import Annotated, Any, ClassVar, NoReturn, TypeAlias, TypeVar
 
 from pydantic import ValidationError
-from pydantic_core import from_json, to_json
 
 from agentflow.errors import UnreadableSecret
+from agentflow.graph.plain import dumps_exact, loads
 
 T = TypeVar("T")
 
@@ -23,8 +23,10 @@ _FROM_THE_TYPE = {
     *("max_digits", "decimal_places", "whole_digits", "class", "class_name"),
 }
 
-decrypt: Callable[[str], bytes]
-"""Set by `models.data_key`, so that this package makes no query of its own."""
+
+class Keyring:
+    decrypt: ClassVar[Callable[[str], bytes]]
+    """Set by `models.keyring`, so that this package makes no query of its own."""
 
 
 class SecretMarker:
@@ -40,19 +42,19 @@ Secret: TypeAlias = Annotated[T, SecretMarker()]
 
 def is_sealed(plain: Any) -> bool:
     """Whether any of it is. A list that was stored before its key became secret has open items too."""
-    return any(map(_is_envelope, plain)) if type(plain) is list else _is_envelope(plain)
+    return any(map(_is_envelope, plain)) if isinstance(plain, list) else _is_envelope(plain)
 
 
 def _is_envelope(plain: Any) -> bool:
-    return type(plain) is dict and ENVELOPE in plain
+    return isinstance(plain, dict) and ENVELOPE in plain
 
 
 def sealed(name: str, plain: Any, encrypt: Callable[[bytes], str]) -> Any:
     """The stored form of a value of the key `name`. It opens under no other."""
-    if _is_envelope(plain) or (type(plain) is list and plain and all(map(_is_envelope, plain))):
+    if _is_envelope(plain) or (isinstance(plain, list) and plain and all(map(_is_envelope, plain))):
         return plain
-    envelope = {ENVELOPE: encrypt(to_json([name, opened(name, plain)], inf_nan_mode="constants"))}
-    return [envelope] if type(plain) is list else envelope
+    envelope = {ENVELOPE: encrypt(dumps_exact([name, opened(name, plain)]).encode())}
+    return [envelope] if isinstance(plain, list) else envelope
 
 
 def opened(name: str | None, plain: Any) -> Any:
@@ -61,18 +63,20 @@ def opened(name: str | None, plain: Any) -> Any:
         return _content(name, plain)
     if not is_sealed(plain):
         return plain
+    if len(plain) == 1:  # a copy would lose the list's own details
+        return _items(name, plain[0])
     return [item for part in plain for item in (_items(name, part) if _is_envelope(part) else [part])]
 
 
 def _items(name: str | None, envelope: dict[str, Any]) -> list[Any]:
-    if type(items := _content(name, envelope)) is not list:
+    if not isinstance(items := _content(name, envelope), list):
         raise _unreadable(name, "It was moved here from another place. Restore it from a backup, or edit the run.")
     return items
 
 
 def _content(name: str | None, envelope: dict[str, Any]) -> Any:
     try:
-        sealed_for, plain = from_json(decrypt(str(envelope[ENVELOPE])), allow_inf_nan=True)
+        sealed_for, plain = loads(Keyring.decrypt(str(envelope[ENVELOPE])).decode())
     except UnreadableSecret as error:
         raise _unreadable(name, str(error)) from None
     if name not in (None, sealed_for):

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from agentflow.errors import InvalidState, MissingInput, _Misfit
-from agentflow.graph import host
+from agentflow.graph import host, secret
 from agentflow.graph.annotations import append
 from agentflow.graph.codec import Codec, Keep, Key, Load, dumps, loads
 from agentflow.graph.file import File
@@ -232,7 +232,7 @@ class Writer:
         for name in delta.add:
             key = self._codec.keys[name]
             if key.reducer is append and "maxItems" in key.schema:
-                whole = self._state.values.get(name, []) + delta.add[name]
+                whole = secret.opened(name, self._state.values.get(name, []) + delta.add[name])
                 key.parse(whole, {**key.files(self._state.values.get(name, [])), **key.files(delta.add[name])})
         return delta
 

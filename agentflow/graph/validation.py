@@ -11,7 +11,7 @@ from django.forms import BaseForm
 
 from agentflow.errors import InvalidGraph, InvalidState, _suggest
 from agentflow.graph import review as reviews
-from agentflow.graph import schedule
+from agentflow.graph import schedule, secrecy
 from agentflow.graph.annotations import append
 from agentflow.graph.budget import Budget
 from agentflow.graph.codec import RESERVED, Key
@@ -49,7 +49,7 @@ def faults(plan: Plan, within: tuple[Plan, ...] = ()) -> list[str]:
             found += (f"In subgraph {node.name!r}: {fault}" for fault in faults(node.action, (*within, plan)))
     for way in plan.exits.values():
         found += (f"The {way.kind} from {_shown(way.source)}: {fault}" for fault in _exit(plan, way))
-    return list(dict.fromkeys([*found, *_reachability(plan)]))
+    return list(dict.fromkeys([*(found or secrecy.faults(plan)), *_reachability(plan)]))
 
 
 def _options(plan: Plan) -> Faults:
@@ -159,6 +159,7 @@ def review_faults(plan: Plan, review: reviews.Review) -> Faults:
     for text in reviews.texts(review):
         if not callable(text):
             yield from _keys(plan, placeholders(text), "a placeholder")
+    yield from secrecy.review_faults(plan, review)
     for function in reviews.functions(review):
         # Not the others: in a `check` or a title, ctx.user would be taken for the reviewer.
         has_user = any(function is audience for audience in audiences)

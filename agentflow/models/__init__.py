@@ -2,11 +2,13 @@
 
 from agentflow.models import (  # noqa: F401
     assignee,
+    data_key,
     decision,
     editor,
     effect,
     event,
     file_hold,
+    keyring,
     limits,
     message,
     notice,

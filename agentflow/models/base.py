@@ -9,6 +9,7 @@ from uuid import UUID
 from django.apps import apps
 from django.db import models, router
 
+from agentflow.graph import secret
 from agentflow.graph.registry import find_plan
 
 M = TypeVar("M", bound=models.Model)
@@ -42,6 +43,7 @@ def load_rows(model: type[models.Model], pks: Collection[Any]) -> Mapping[Any, m
 
 
 def typed(run: Any, values: dict[str, Any]) -> dict[str, Any]:
-    """Some of a run's values, typed if its graph is registered."""
+    """Some of a run's values, typed if its graph is registered. It raises for a secret that it cannot open."""
     plan = find_plan(run.graph, run.scope)
+    values = {name: secret.opened(name, plain) for name, plain in values.items()}
     return plan.codec.typed(values, load_rows) if plan else values

@@ -1,9 +1,13 @@
+from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 from django.conf import settings
 from django.db import models
 
 from agentflow.graph.codec import dumps, loads
+from agentflow.graph.secret import MASK
+from agentflow.models import masking
 from agentflow.models.base import LINK, Primary
 from agentflow.models.checkpoint import Checkpoint
 from agentflow.models.run import ENDED, Run
@@ -43,6 +47,17 @@ class Event(models.Model):
         """Plain JSON."""
         return loads(self.payload)
 
+    _secrets: Mapping[str, Any] = {}
+    """The stored form of what a step's `update` masks."""
+
+    @cached_property
+    def _revealed(self) -> Any:
+        """`data`, with its secrets."""
+        data = self.data
+        if self._secrets:
+            data["update"] |= masking.opened(self._secrets)
+        return data
+
 
 def read_events(run: Run, after: int, limit: int = 500) -> tuple[list[Event], int, bool]:
     """Up to `limit` of the run's events after a number; the number to go on from; and whether no more are coming.
@@ -57,17 +72,22 @@ def read_events(run: Run, after: int, limit: int = 500) -> tuple[list[Event], in
     if upto > after:
         window = {"root_id": run.root_id, "seq__gt": after, "seq__lte": upto}
         events += Event.objects.filter(**window)
-        events += map(_step_event, Checkpoint.objects.filter(**window).defer("snapshot"))
+        events += (_step_event(one, run.graph) for one in Checkpoint.objects.filter(**window).defer("snapshot"))
     if events and run.parent_id:
         family = run._family()
         events = [event for event in events if event.run_id in family]
     return sorted(events, key=lambda event: event.seq), max(upto, after), upto >= last and status in AT_REST
 
 
-def _step_event(checkpoint: Checkpoint) -> Event:
+def _step_event(checkpoint: Checkpoint, graph: str = "") -> Event:
     shared = ("root_id", "run_id", "seq", "node", "path", "attempt", "created_at")
-    return Event(
+    update = checkpoint._plain_update()
+    secrets = {name: update[name] for name in masking.secrets_among(graph, update)}
+    update |= dict.fromkeys(secrets, MASK)
+    event = Event(
         **{name: getattr(checkpoint, name) for name in shared},
         kind=_EVENT_KINDS.get(checkpoint.kind, "step"),
-        payload=dumps({"checkpoint": checkpoint.pk, "next": checkpoint.next, "update": checkpoint._plain_update()}),
+        payload=dumps({"checkpoint": checkpoint.pk, "next": checkpoint.next, "update": update}),
     )
+    event._secrets = secrets
+    return event

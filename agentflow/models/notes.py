@@ -86,3 +86,5 @@ class Options(_Notes):
     pause_after: list[str] = field(default_factory=list)
     start_at: float | None = None
     """The Unix time before which it takes no step."""
+    data_key: str = ""
+    """The id of the key that encrypts its secrets, if its graph had any when it started."""

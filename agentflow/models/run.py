@@ -40,6 +40,9 @@ A worker of format 1 would repeat the calls, start early, undo nothing or pass t
 later version instead, and leaves it blocked for a newer worker.
 """
 
+HAS_SECRETS = 1 << 29
+"""Another such bit. A worker of format 1 could take ciphertext for a value, and would store the next in the open."""
+
 
 class Run(models.Model):
     """One strictly sequential walk through a graph. A branch, a map item and a subgraph are each a child run."""
@@ -137,7 +140,10 @@ class Run(models.Model):
         verbose_name_plural = _("runs")
         base_manager_name = "objects"
         default_permissions = ("add", "change", "view")
-        permissions = (("fork_run", "Can edit and fork run"),)
+        permissions = (
+            ("fork_run", "Can edit and fork run"),
+            ("view_secrets", "Can view the secrets of runs"),
+        )
         indexes = (
             models.Index(name="agentflow_run_due", fields=["queue", "due"], condition=Q(due__isnull=False)),
             models.Index(name="agentflow_run_turn", fields=["queue", "turn", "due"], condition=Q(due__isnull=False)),
@@ -220,7 +226,7 @@ class Run(models.Model):
 
     @property
     def _version(self) -> int:
-        return self.version & ~NEEDS_FORMAT_2
+        return self.version & ~(NEEDS_FORMAT_2 | HAS_SECRETS)
 
     @property
     def _visit_key(self) -> str:

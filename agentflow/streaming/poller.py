@@ -56,22 +56,25 @@ def poll(watches: list[Watch]) -> None:
         if last > watch.after or status in (AT_REST if watch.until_rest else ENDED):
             upto = max(watch.after, min(last, watch.after + BATCH))
             news.append((watch, upto, upto >= last and status in AT_REST))
-    logs = _logs({(watch.run.root_id, watch.after, upto) for watch, upto, _ in news if upto > watch.after})
+    windows = {(watch.run.root_id, watch.after, upto) for watch, upto, _ in news if upto > watch.after}
+    logs = _logs(windows, {watch.run.root_id: watch.run.graph for watch, _, _ in news})
     for watch, upto, at_rest in news:
         log, family = logs[watch.run.root_id], watch.run._family() if watch.run.parent_id else None
         found = (log[seq] for seq in range(watch.after + 1, upto + 1) if seq in log)
         watch.hand_over(Batch([event for event in found if family is None or event.run_id in family], upto, at_rest))
 
 
-def _logs(windows: set[tuple[Any, int, int]]) -> dict[Any, dict[int, Event]]:
+def _logs(windows: set[tuple[Any, int, int]], graphs: dict[Any, str]) -> dict[Any, dict[int, Event]]:
     """Events, by top-level run and then by number."""
     logs: dict[Any, dict[int, Event]] = defaultdict(dict)
     if windows:
         ranges = (Q(root_id=root, seq__range=(after + 1, upto)) for root, after, upto in windows)
         wanted = Q(*ranges, _connector=Q.OR)
-        steps = map(_step_event, Checkpoint.objects.filter(wanted).defer("snapshot"))
+        steps = (_step_event(one, graphs[one.root_id]) for one in Checkpoint.objects.filter(wanted).defer("snapshot"))
         for event in (*Event.objects.filter(wanted), *steps):
             logs[event.root_id][event.seq] = event
+            if event._secrets:
+                _ = event._revealed  # now, since it may query, and a stream on an event loop cannot
     return logs
 
 

@@ -12,7 +12,7 @@ from django.core.files.uploadedfile import UploadedFile
 from django.db.models import QuerySet
 from django.forms import BoundField, FileField, MultiValueField
 
-from agentflow.engine.state import edit_rules, visits
+from agentflow.engine.state import edit_rules, sealing, visits
 from agentflow.engine.state.visits import Visit
 from agentflow.errors import InvalidAnswer, InvalidState, MissingInput, _suggest
 from agentflow.graph import host
@@ -28,7 +28,7 @@ _MOST_UNKNOWN_KEYS = 20
 
 
 def vet(visit: Visit, review: Review | None, terms: Terms, decision: str, changes: Any) -> dict[str, Any]:
-    """The changes that differ from what was shown, as plain JSON. Raises InvalidAnswer with every fault."""
+    """The changes that differ from what was shown, as they are stored. Raises InvalidAnswer with every fault."""
     if changes is not None and not isinstance(changes, Mapping):
         raise InvalidAnswer({"changes": [f"Expected a dict of keys and values, not {type(changes).__name__}."]})
     if decision == REJECT:
@@ -63,7 +63,7 @@ def vet(visit: Visit, review: Review | None, terms: Terms, decision: str, change
             _check(review, view, errors)
     if errors:
         raise InvalidAnswer(errors)
-    return own
+    return sealing.values(visit.run, visit.plan, own)
 
 
 def _through_form(

@@ -28,6 +28,7 @@ from agentflow.graph.codec import dumps
 from agentflow.graph.functions import evaluate, on_callers_values
 from agentflow.graph.guest import Guest
 from agentflow.graph.review import APPROVE, REJECT, Answer, Review
+from agentflow.graph.secret import MASK, is_sealed
 from agentflow.graph.state import Delta
 from agentflow.models import PendingResponse, Run, audience
 from agentflow.models.decision import Decision
@@ -165,7 +166,8 @@ def _settle(
             status.end(tree, run, "rejected", rejection)
         return
     changes = {} if decision == REJECT else {**terms.changes, **own}
-    given = Answer(decision, made.comment, changes, made.username or None, made.created_at)
+    told = {name: MASK if is_sealed(plain) else plain for name, plain in changes.items()}  # it goes to a plain key
+    given = Answer(decision, made.comment, told, made.username or None, made.created_at)
     writer = visit.writer()
     for name, plain in changes.items():
         writer.put(name, plain)

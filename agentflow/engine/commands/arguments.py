@@ -133,6 +133,8 @@ def budget_terms(visit: Visit, budget: Any) -> dict[str, Any]:
     if isinstance(budget, Budget) and budget.ask:
         if faults := list(validation.budget_review_faults(visit.plan, budget.ask)):
             raise InvalidGraph(f"The budget's review is invalid: {' '.join(faults)}")
+        for name in set(budget.ask.show) & set(visit.plan.codec.secrets):
+            raise InvalidGraph(f"Only the graph's own budget can show {name!r}, which is Secret. Leave it out of show.")
         terms["ask"] = reviews.compose(visit, budget.ask, "budget", "budget").stored()
     return terms
 

@@ -8,12 +8,11 @@ from django.db.models import QuerySet
 
 from agentflow.engine.commands import arguments
 from agentflow.engine.commands.editing import note_editor, way_from
-from agentflow.engine.state import compatibility, drafts, edit_rules, visits
+from agentflow.engine.state import compatibility, drafts, edit_rules, sealing, visits
 from agentflow.engine.tree import checkpoints, status, threads
 from agentflow.engine.tree.transaction import Tree
 from agentflow.engine.waits import parking, questions, upgrade
 from agentflow.errors import BudgetExceeded, Conflict, InvalidState, _Misfit
-from agentflow.graph.codec import dumps
 from agentflow.graph.functions import on_callers_values
 from agentflow.graph.nodes import END
 from agentflow.models import Run
@@ -78,9 +77,8 @@ def _apply(tree: Tree, run: Run, update: Any) -> None:
     state = visits.changed(visit, delta)
     before, after = visit.frame.state.values, state.values
     tree.flush()
-    edit_rules.protect_approvals(
-        run, run.head_id, [key for key in delta.keys if dumps(before.get(key)) != dumps(after[key])]
-    )
+    altered = [key for key in delta.keys if not sealing.are_same(key, before.get(key), after[key])]
+    edit_rules.protect_approvals(run, run.head_id, altered)
     try:
         way = way_from(visit, state)
     except _Misfit:  # a deploy has removed the node that it came from, and so the route

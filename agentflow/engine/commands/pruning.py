@@ -12,6 +12,7 @@ from agentflow.engine.state import files
 from agentflow.engine.tree import effects
 from agentflow.models import Checkpoint, PendingResponse, Run, Tag
 from agentflow.models.assignee import Assignee
+from agentflow.models.data_key import DataKey
 from agentflow.models.decision import Decision
 from agentflow.models.editor import Editor
 from agentflow.models.effect import Effect
@@ -36,6 +37,7 @@ _TABLES: list[tuple[Any, str]] = [
     (Editor, "root"),
     (Subject, "root"),
     (StartKey, "run"),
+    (DataKey, "root"),
     (Event, "root"),
     (Tag, "run"),
     (Checkpoint, "root"),

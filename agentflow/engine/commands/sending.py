@@ -8,11 +8,11 @@ from django.utils import timezone
 
 from agentflow.conf import setting
 from agentflow.engine import db
-from agentflow.engine.state import files
+from agentflow.engine.state import files, sealing
 from agentflow.engine.tree.transaction import lock_thread, locked
 from agentflow.engine.waits import messages
 from agentflow.errors import Conflict, InvalidState
-from agentflow.graph.codec import Keep, Key, dumps
+from agentflow.graph.codec import Keep, Key, dumps, loads
 from agentflow.graph.file import File
 from agentflow.graph.plan import Plan
 from agentflow.models import Run
@@ -38,6 +38,8 @@ def send(top: Plan, thread: str, name: Any, value: Any, *, match: Any, idempoten
         stored = _checked_value(into, value, attached.update)
         family, recipients = _recipients(top.name, thread)
         files.hold(family.pk, attached)
+        if into.is_secret:
+            stored = dumps(sealing.value(family, into.name, loads(stored)))
         among = messages.slots(top, path, text)
         message = Message(family=family, run=recipients[0], key=key, path=path, match=db.clean(text), slot=among[0])
         message.value, message.created_at = stored, timezone.now()

@@ -5,6 +5,7 @@ import json
 import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
@@ -13,7 +14,7 @@ from django.utils import timezone
 
 from agentflow.engine import db
 from agentflow.engine.queue import turns
-from agentflow.engine.state import compatibility, drafts, files, loading, visits
+from agentflow.engine.state import compatibility, drafts, files, loading, sealing, visits
 from agentflow.engine.state.loading import Frame
 from agentflow.engine.state.visits import Visit
 from agentflow.engine.tree import checkpoints, status, subjects, threads
@@ -24,8 +25,9 @@ from agentflow.graph.functions import on_callers_values
 from agentflow.graph.nodes import START
 from agentflow.graph.plan import Plan
 from agentflow.graph.state import Delta, State
-from agentflow.models import Run
+from agentflow.models import Run, keyring
 from agentflow.models.base import load_rows, new_id
+from agentflow.models.data_key import DataKey
 from agentflow.models.notes import Memo, Options
 from agentflow.models.run import NEEDS_FORMAT_2, UNDO
 from agentflow.models.start_key import StartKey
@@ -62,7 +64,11 @@ def start(
         lane=lane,
         rank=turns.rank(priority, lane, plan.name),
     )
-    run.options, run.memo = options.dumps(), Memo(input=writes, version=plan.version).dumps()
+    data_key = keyring.new_key(pk) if plan.secrets else None
+    run.options = (replace(options, data_key=data_key.pk.hex) if data_key else options).dumps()
+    run.version |= sealing.version_bit(run, plan)
+    stored = [(name, sealing.value(run, name, one) if name in plan.codec.secrets else one) for name, one in writes]
+    run.memo = Memo(input=stored, version=plan.version).dumps()
     # With no thread, key or router, its rows are one statement on PostgreSQL, and a transaction would triple the trips.
     is_lone = thread is None and idempotency_key is None and plan.exits[START].choose is None and not given.files
     with nullcontext() if is_lone and db.is_postgres() and not db.connection().in_atomic_block else db.writing():
@@ -80,14 +86,18 @@ def start(
             run = ahead
         else:
             files.hold(pk, given.files)
-            _create(Tree(run, by), plan, transients, rows, in_line=ahead is not None)
+            tree = Tree(run, by)
+            if data_key:
+                tree.insert(DataKey, vars(data_key))
+            _create(tree, plan, transients, rows, in_line=ahead is not None)
         if key:
-            StartKey.objects.create(key=key.key, request=key.request, run_id=run.pk)
+            request = keyring.keyed_hash(sealing.key_of(run), key.request) if plan.secrets else key.request
+            StartKey.objects.create(key=key.key, request=request, run_id=run.pk)
     return _mark(run, created=run is not ahead)
 
 
 def _rows_in(plan: Plan, writes: list[tuple[str, Any]]) -> list[Model]:
-    """The rows behind the input's `Ref`s, each of which must exist."""
+    """The rows behind the input's `Ref`s, each of which must exist. Those of a secret are left out."""
     rows: list[Model] = []
 
     def load(model: type[Model], pks: Collection[Any]) -> Mapping[Any, Model]:
@@ -98,7 +108,7 @@ def _rows_in(plan: Plan, writes: list[tuple[str, Any]]) -> list[Model]:
 
     for name, plain in writes:
         if plan.codec.keys[name].has_refs:
-            plan.codec.keys[name].decode(plain, load)
+            plan.codec.keys[name].decode(plain, load_rows if name in plan.codec.secrets else load)
     return rows
 
 
@@ -134,7 +144,7 @@ def _hash(parts: list[Any]) -> str:
 def _started_before(key: StartKey) -> Run | None:
     lock_thread("", key.key)
     first = StartKey.objects.select_related("run").filter(key=key.key).first()
-    if first and first.request != key.request:
+    if first and first.request != key.request and not sealing.is_hash_of(first.run, first.request, key.request):
         raise Conflict(f"This idempotency key started run {first.run_id} with other input or thread. Use a new key.")
     return first.run if first else None
 

@@ -21,7 +21,7 @@ from agentflow.engine.execution.joining import merge
 from agentflow.engine.execution.lease import Lease, go_to_its_queue
 from agentflow.engine.execution.watch import DEFAULT_TIMEOUT, Call
 from agentflow.engine.queue import claims
-from agentflow.engine.state import compatibility, drafts, loading, reviews, visits
+from agentflow.engine.state import compatibility, drafts, loading, reviews, sealing, visits
 from agentflow.engine.state.visits import Visit
 from agentflow.engine.tree import checkpoints, status
 from agentflow.engine.tree.transaction import fenced
@@ -128,6 +128,7 @@ def _timeout(run: Run, plan: Plan | None) -> float:
 def _current(run: Run) -> Visit:
     visit = compatibility.visit_of(run)
     if run.phase == UNDO or compatibility.is_current(visit):  # an undo reads only the state of its own visit
+        sealing.check(visit)
         return visit
     with fenced(run) as (tree, locked):
         return upgrade.adopt(tree, visit.on(locked))

@@ -11,6 +11,7 @@ from agentflow.engine.state.visits import Visit
 from agentflow.engine.tree import status
 from agentflow.engine.tree.transaction import fenced
 from agentflow.errors import ConflictingWrites
+from agentflow.graph import secret
 from agentflow.graph.codec import dumps
 from agentflow.graph.functions import parameters
 from agentflow.graph.plan import Plan
@@ -115,6 +116,8 @@ def _merge_subgraph(visit: Visit, line: Line, writer: Writer) -> set[str]:
     def give(name: str, plain: Any) -> None:
         theirs, ours = child.codec.keys[name], plan.codec.keys[gives[name]]
         same = theirs.annotation == ours.annotation
+        if theirs.name != ours.name:
+            plain = secret.opened(name, plain)  # it opens only under its own name
         writer.replay(ours.name, plain if same else ours.encode(theirs.decode(plain, None), load_rows, writer.keep))
 
     replaced: dict[str, Any] = {}

@@ -15,6 +15,7 @@ from agentflow.engine.state.visits import Visit
 from agentflow.engine.tree import checkpoints, status
 from agentflow.engine.tree.transaction import Tree, fenced
 from agentflow.errors import InvalidState, MissingInput
+from agentflow.graph import secret
 from agentflow.graph.functions import evaluate, parameters
 from agentflow.graph.nodes import START, Node
 from agentflow.graph.state import Delta, State
@@ -53,7 +54,7 @@ def split(visit: Visit, chosen: tuple[str, ...]) -> Visit:
 def _branches(visit: Visit, chosen: tuple[str, ...]) -> Iterator[tuple[str, Delta]]:
     plan, state = visit.plan, visit.frame.state
     way = plan.split(visit.run.node)
-    items = state.values[way.over] if way.kind == "map" else chosen
+    items = secret.opened(way.over, state.values[way.over]) if way.kind == "map" else chosen
     if len(items) > (limit := setting("MAX_BRANCHES")):
         message = f"The split after {way.source!r} has {len(items):,} branches, past MAX_BRANCHES ({limit:,})."
         raise InvalidState(message, way.over)
@@ -90,7 +91,10 @@ def _taken(visit: Visit, node: Node) -> tuple[Delta, dict[str, Any]]:
     for name, source in visit.plan.takes(node).items():
         key = node.action.codec.keys[name]
         is_stored = not callable(source) and source in visit.frame.state.values  # an `append` key starts unstored
-        if (is_stored and key.annotation == ours.keys[source].annotation) or (key.transient and not callable(source)):
+        is_alike = is_stored and key.annotation == ours.keys[source].annotation
+        if is_alike and name != source and secret.is_sealed(visit.frame.state.values[source]):
+            is_alike = False  # it opens only under its own name
+        if is_alike or (key.transient and not callable(source)):
             take[name] = source
             continue
         if not key.transient:  # with or without a value: an approval may rest on its absence

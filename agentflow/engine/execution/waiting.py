@@ -10,7 +10,7 @@ from agentflow.engine.state.visits import Visit
 from agentflow.engine.tree import checkpoints, status
 from agentflow.engine.tree.transaction import Tree, fenced
 from agentflow.engine.waits import messages, parking
-from agentflow.graph import clock
+from agentflow.graph import clock, secret
 from agentflow.graph.codec import loads
 from agentflow.graph.functions import evaluate
 from agentflow.graph.nodes import Node
@@ -70,7 +70,7 @@ def receive(visit: Visit, node: Node) -> Visit:
 def _taking(visit: Visit, node: Node, message: Message) -> Draft:
     writer = visit.writer()
     if into := node.action.into:
-        plain, key = loads(message.value), visit.plan.codec.keys[into]
+        plain, key = secret.opened(None, loads(message.value)), visit.plan.codec.keys[into]
         key.parse(plain, key.files(plain))  # a deploy may have changed the type since it was sent
         writer.replay(into, plain)
     delta = writer.finish()

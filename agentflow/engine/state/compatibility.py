@@ -5,11 +5,11 @@ from typing import Any
 from django.db.models import Min
 
 from agentflow.engine import db
-from agentflow.engine.state import loading
+from agentflow.engine.state import loading, sealing
 from agentflow.engine.state.loading import Frame
 from agentflow.engine.state.visits import Visit, missing_inputs
 from agentflow.errors import _Misfit
-from agentflow.graph import host
+from agentflow.graph import host, secret
 from agentflow.graph.codec import dumps, loads
 from agentflow.graph.nodes import Node
 from agentflow.graph.plan import Plan
@@ -57,6 +57,7 @@ def upgraded(plan: Plan, version: int, values: dict[str, Any]) -> dict[str, Any]
         raise _Misfit(f"The state is at version {version} of {plan.name!r}, and this code has {plan.version}.")
     if version == plan.version or plan.upgrade is None:
         return values
+    values = {name: secret.opened(name, plain) for name, plain in values.items()}
     try:
         return dict(loads(dumps(dict(host.call(plan.upgrade, version, loads(dumps(values)))))))
     except Exception as error:
@@ -71,7 +72,7 @@ def upgrade_delta(plan: Plan, frame: Frame) -> Delta | None:
     check_fit(plan.codec, new)
     if frame.id is None or frame.version == plan.version:
         return None
-    kept = {name: name for name in new if name in old and dumps(old[name]) == dumps(new[name])}
+    kept = {name: name for name in new if name in old and sealing.are_same(name, old[name], new[name])}
     return Delta(take=kept, set={name: value for name, value in new.items() if name not in kept})
 
 
@@ -81,6 +82,8 @@ def misfit(run: Run) -> str | None:
         plan = plan_for(run)
         if run.status == "blocked" and top_plan(run).load_id in run._memo.diverged:
             return run.reason
+        if sealing.version_bit(run, plan):
+            sealing.check(Visit(run, plan, loading.load(run.head_id, run)))
         if run.phase == UNDO:
             undo_of(run, Effect.objects.get(pk=run._memo.undoing or 0))
             return None

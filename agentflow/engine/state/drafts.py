@@ -6,7 +6,7 @@ from typing import Any
 
 from django.utils import timezone
 
-from agentflow.engine.state import loading
+from agentflow.engine.state import loading, sealing
 from agentflow.engine.state.loading import Frame
 from agentflow.engine.state.visits import Visit, Way, heading
 from agentflow.graph.codec import dumps
@@ -45,6 +45,8 @@ def draft(
 ) -> Draft:
     """With a `way`, the checkpoint ends the run's visit. Without one, the run stays where it is."""
     run, before = visit.run, visit.frame
+    if has_secrets := sealing.version_bit(run, visit.plan):
+        delta, state = sealing.change(visit, delta, state)
     if kind in ("step", "join", "message"):
         delta = _note_repeats(delta, before.state, state, is_replayed=run.parent_id is not None)
     text = delta.dumps()
@@ -52,7 +54,7 @@ def draft(
     weight = state.size if is_child_input else before.weight + loading.ROW_WEIGHT + len(text)
     snapshot = None
     if weight > 2 * state.size + _SNAPSHOT_SLACK:
-        snapshot = dumps(state.values)
+        snapshot = dumps(sealing.values(run, visit.plan, state.values))
         weight = len(snapshot)
     restart, following = (way.restart, way.following) if way else (before.restart, before.following)
     frame = Frame(new_id(), state, weight, version or visit.plan.version, restart, following)
@@ -85,6 +87,8 @@ def draft(
             fields |= {"steps": run.steps + 1, "error": "", "traceback": ""}
             if pauses := is_breakpoint(run, run._options.pause_after, node):
                 fields["memo"] = Memo(pause=f"Paused after {run._path(node)}").dumps()
+    if has_secrets and (way or not run.version & has_secrets):
+        fields["version"] = fields.get("version", run.version) | has_secrets
     is_event = kind in ("step", "skip", "join", "message", "undo") or (kind == "input" and not is_child_input)
     completes = way is not None and way.phase == ENTER and not pauses and visit.ends_at(way.node)
     return Draft(row, fields, frame, is_event, completes)
@@ -99,7 +103,8 @@ def _note_repeats(delta: Delta, before: State, after: State, *, is_replayed: boo
     if not same:
         return delta
     dropped = [] if is_replayed else [name for name in same if after.sizes[name] > _LARGE]
-    return replace(delta, same=same, set={name: new for name, new in delta.set.items() if name not in dropped})
+    kept = {name: new for name, new in delta.set.items() if name not in dropped}
+    return replace(delta, same=[*{*delta.same} - {*same}, *same], set=kept)
 
 
 def is_breakpoint(run: Run, breakpoints: list[str], node: str) -> bool:

@@ -9,6 +9,7 @@ from django.contrib.auth import get_user_model
 from django.contrib.auth.models import Group
 
 from agentflow.engine import db
+from agentflow.engine.state import sealing
 from agentflow.engine.state.visits import Visit
 from agentflow.errors import InvalidGraph
 from agentflow.graph import review as reviews
@@ -80,7 +81,7 @@ def compose(visit: Visit, review: Review, key: str, role: str, state: State | No
         key=key,
         title=_readable(render(review.title, view), 1000),
         description=_readable(render(review.description, view), 100_000),
-        shown=shown,
+        shown=sealing.values(visit.run, plan, shown),
         terms=terms,
         audience=audience(review, assign),
         assignees=assignees(assign),

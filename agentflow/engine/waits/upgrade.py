@@ -6,7 +6,7 @@ from typing import Any
 from django.db.models.signals import post_migrate
 
 from agentflow.engine import db
-from agentflow.engine.state import drafts
+from agentflow.engine.state import drafts, sealing
 from agentflow.engine.state.compatibility import is_current, plan_for, top_plan, upgrade_delta, visit_of
 from agentflow.engine.state.visits import Visit
 from agentflow.engine.tree import checkpoints
@@ -41,6 +41,7 @@ def store_structure(tree: Tree, top: Plan) -> str:
 def adopt(tree: Tree, visit: Visit) -> Visit:
     """Brings a locked run up to the present code: its state is upgraded and checked, and its node renamed."""
     run, plan = visit.run, visit.plan
+    sealing.check(visit)
     if is_current(visit):
         return visit
     if delta := upgrade_delta(plan, visit.frame):
@@ -49,7 +50,7 @@ def adopt(tree: Tree, visit: Visit) -> Visit:
         visit = checkpoints.write(tree, visit, drafts.draft(visit, "edit", "", delta, state, None))
         tree.log(run, "edited", {"checkpoint": run.head_id, "upgrade": [run._version, plan.version]})
         _void_stale_question(tree, run, delta, dropped)
-    version = plan.version | run.version & NEEDS_FORMAT_2
+    version = plan.version | run.version & NEEDS_FORMAT_2 | sealing.version_bit(run, plan)
     tree.set(run, version=version, structure_id=store_structure(tree, top_plan(run)))
     renamed = [node.name for node in plan.nodes.values() if run.node in node.aliases]
     tree.set(run, node=renamed[0] if renamed else run.node)
