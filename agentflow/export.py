@@ -14,6 +14,7 @@ from django.utils import timezone
 from pydantic_core import to_json
 
 from agentflow.graph.codec import dumps, loads
+from agentflow.models import masking
 from agentflow.models.decision import Decision
 
 Row = dict[str, Any]
@@ -72,21 +73,21 @@ def _as_stored(when: datetime) -> datetime:
     return timezone.make_aware(when) if settings.USE_TZ else timezone.make_naive(when)
 
 
-def as_csv(chosen: QuerySet[Decision]) -> Iterator[str]:
+def as_csv(chosen: QuerySet[Decision], reads_secrets: bool = False) -> Iterator[str]:
     yield "\ufeff" + _csv([list(_FIELDS)])  # without the mark, Excel takes it for a local code page
-    for rows in _batches(chosen):
+    for rows in _batches(chosen, reads_secrets):
         yield _csv([[_cell(value) for value in row.values()] for row in rows])
 
 
-def as_json_lines(chosen: QuerySet[Decision]) -> Iterator[str]:
-    for rows in _batches(chosen):
+def as_json_lines(chosen: QuerySet[Decision], reads_secrets: bool = False) -> Iterator[str]:
+    for rows in _batches(chosen, reads_secrets):
         yield "".join(to_json(row, inf_nan_mode="strings", ensure_ascii=True).decode() + "\n" for row in rows)
 
 
-FORMATS: dict[str, Callable[[QuerySet[Decision]], Iterator[str]]] = {"csv": as_csv, "jsonl": as_json_lines}
+FORMATS: dict[str, Callable[..., Iterator[str]]] = {"csv": as_csv, "jsonl": as_json_lines}
 
 
-def _batches(chosen: QuerySet[Decision]) -> Iterator[list[Row]]:
+def _batches(chosen: QuerySet[Decision], reads_secrets: bool) -> Iterator[list[Row]]:
     """Oldest first. It holds no cursor, which would not survive a pooler or a slow reader."""
     size = Length("pending__shown") + Length("changed") + Length("pending__title") + Length("comment")
     last = 0
@@ -96,7 +97,7 @@ def _batches(chosen: QuerySet[Decision]) -> Iterator[list[Row]]:
             ids.append(last)
             total += characters
             if total > _CHARACTERS_AT_ONCE or last == ahead[-1][0]:
-                yield _rows(ids)
+                yield [_for_reader(row, reads_secrets) for row in _rows(ids)]
                 ids, total = [], 0
 
 
@@ -113,6 +114,12 @@ def _row(status: str, row: Row) -> Row:
         "values": {name: value for name, value in loads(row["values"]).items() if not name.startswith("_")},
         "changes": loads(row["changes"]),
     }
+
+
+def _for_reader(row: Row, reads_secrets: bool) -> Row:
+    for part in ("values", "changes"):
+        row[part] = masking.for_reader(row["graph"], row[part], lambda: reads_secrets)
+    return row
 
 
 def _csv(rows: list[list[str]]) -> str:

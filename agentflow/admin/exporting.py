@@ -13,7 +13,7 @@ from django.utils.http import content_disposition_header
 from django.utils.translation import gettext_lazy as _
 from django.views.decorators.http import require_safe
 
-from agentflow import export
+from agentflow import access, export
 from agentflow.admin.common import needs
 from agentflow.display import words
 from agentflow.graph.registry import GRAPHS
@@ -56,7 +56,7 @@ def download(request: HttpRequest) -> Any:
         return sites.render(request, "admin/agentflow/export.html", {"title": _("Export decisions"), "form": form})
     kind = form.cleaned_data.pop("format")
     chosen = export.decisions(in_scope(request.user, "pending__root"), **form.cleaned_data)
-    chunks = export.FORMATS[kind](chosen)
+    chunks = export.FORMATS[kind](chosen, access.reads_secrets(request.user))
     name = f"decisions-{date.today():%Y-%m-%d}.{kind}"
     return StreamingHttpResponse(
         _one_by_one(chunks) if isinstance(request, ASGIRequest) else chunks,

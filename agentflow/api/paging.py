@@ -32,8 +32,10 @@ class _Pager(CursorPagination):
         return Cursor(*cursor)
 
 
-def respond(shape: type[Output], rows: Any, *, next: str | None = None, previous: str | None = None) -> Response:
-    return Response({"next": next, "previous": previous, "results": shape(rows, many=True).data})
+def respond(
+    shape: type[Output], rows: Any, *, next: str | None = None, previous: str | None = None, **context: Any
+) -> Response:
+    return Response({"next": next, "previous": previous, "results": shape(rows, many=True, context=context).data})
 
 
 def page(request: Request, shape: type[Output], rows: QuerySet[Any], *, newest_first: bool) -> Response:
@@ -41,10 +43,12 @@ def page(request: Request, shape: type[Output], rows: QuerySet[Any], *, newest_f
     key = rows.model._meta.pk
     pager = _Pager(lambda position: key.run_validators(key.to_python(position)), "-pk" if newest_first else "pk")
     found = pager.paginate_queryset(rows, request)
-    return respond(shape, found, next=pager.get_next_link(), previous=pager.get_previous_link())
+    return respond(shape, found, next=pager.get_next_link(), previous=pager.get_previous_link(), request=request)
 
 
-def page_of_sequence(request: Request, shape: type[Output], rows: QuerySet[Any], keys: Sequence[Any]) -> Response:
+def page_of_sequence(
+    request: Request, shape: type[Output], rows: QuerySet[Any], keys: Sequence[Any], **context: Any
+) -> Response:
     """A page of the rows with these keys, in their order. The sequence may only grow at its end."""
     pager: Any = _Pager(int)
     pager.base_url, cursor = request.build_absolute_uri(), pager.decode_cursor(request)
@@ -61,4 +65,6 @@ def page_of_sequence(request: Request, shape: type[Output], rows: QuerySet[Any],
         [found[key] for key in wanted if key in found],
         next=link(end) if end < len(keys) else None,
         previous=link(start - PAGE_SIZE) if start else None,
+        request=request,
+        **context,
     )

@@ -17,19 +17,20 @@ _OPENING = b"retry: 500\n\n"
 _FRAME = b"id: %d\nevent: %s\ndata: %s\n\n"
 
 
-def respond(request: HttpRequest, run: Run, after: int) -> HttpResponseBase:
+def respond(request: HttpRequest, run: Run, after: int, *, reads_secrets: bool) -> HttpResponseBase:
     first = poller.read(run, after)
     if first.at_rest and not first.events and (run.status in ENDED or run.root.released):
         return HttpResponse(status=204)  # which tells an EventSource to stop reconnecting
-    return _Log(run, first, ASGI_DURATION if isinstance(request, ASGIRequest) else WSGI_DURATION).response(request)
+    duration = ASGI_DURATION if isinstance(request, ASGIRequest) else WSGI_DURATION
+    return _Log(run, first, duration, reads_secrets=reads_secrets).response(request)
 
 
 class _Log(Stream):
     """It ends once it has told of the run's coming to rest. One that opens on a resting run waits for news."""
 
-    def __init__(self, run: Run, first: Batch, duration: float) -> None:
+    def __init__(self, run: Run, first: Batch, duration: float, *, reads_secrets: bool) -> None:
         super().__init__(run, first.position, duration)
-        self._show = outputs.Event().to_representation
+        self._show = outputs.Event(context={"reads_secrets": reads_secrets}).to_representation
         self.opening = _OPENING + (self.tell(first) if first.events else b"")
         self.until_rest = bool(first.events) or not first.at_rest
 

@@ -15,7 +15,7 @@ from agentflow.graph.review import Review
 from agentflow.inbox import question, undoing
 from agentflow.inbox.fields import Picked, tidy
 from agentflow.inbox.forms import CommentForm, CustomAnswer, GeneratedAnswer, report
-from agentflow.models import PendingResponse
+from agentflow.models import PendingResponse, masking
 from agentflow.models.decision import Decision
 
 
@@ -75,9 +75,10 @@ def _editor(request: HttpRequest, pending: PendingResponse) -> GeneratedAnswer |
     plan, terms = find_plan(pending.run.graph, pending.run.scope), pending._terms
     if plan is None or not terms.edit:
         return None
+    values = masking.opened(pending._plain_values())  # only its reviewers get here
     if (asked := _as_coded(pending)) and asked.form:
-        return CustomAnswer(request, plan.codec, asked.form, pending._plain_values())
-    return GeneratedAnswer(request, plan.codec, terms.edit, pending._plain_values())
+        return CustomAnswer(request, plan.codec, asked.form, values)
+    return GeneratedAnswer(request, plan.codec, terms.edit, values)
 
 
 def _as_coded(pending: PendingResponse) -> Review | None:

@@ -10,6 +10,7 @@ from django.utils.translation import gettext_lazy as _
 
 from agentflow.display import conversation
 from agentflow.graph.codec import Codec, dumps
+from agentflow.graph.secret import MASK
 from agentflow.inbox.fields import ABSENT, FileValueField, ValueField, plainly, tidy
 from agentflow.models.base import load_rows
 
@@ -29,7 +30,11 @@ class StateForm(forms.Form):
                 self.left_out.append(name)
             else:
                 field = FileValueField if codec.stored[name].has_files else ValueField
-                self.fields[name] = field(request, codec.stored[name], values.get(name, ABSENT))
+                self.fields[name] = field(
+                    request, codec.stored[name], ABSENT if value == MASK else values.get(name, ABSENT)
+                )
+                if value == MASK:
+                    self.fields[name].help_text = _("Its value is secret. Leave this empty to keep it.")
 
     def changes(self) -> dict[str, Any]:
         return {name: value for name, value in self.cleaned_data.items() if value is not ABSENT}

@@ -76,7 +76,8 @@ def review(request: HttpRequest, invitation: Invitation) -> HttpResponse:
     may_answer = reviews.waiting_for(guest).filter(pk=pending.pk).exists()
     signed = urlencode({"key": request.GET["key"]})
     vars(request)["agentflow_file_url"] = lambda id: f"{sites.link('agentflow:guest-file', pending.pk, id)}?{signed}"
-    shower, values = Shower(request, pending.run, downloads.links(request, pending)), pending._plain_values()
+    shower = Shower(request, pending.run, downloads.links(request, pending), reads_secrets=lambda: True)
+    values = pending._plain_values()
     context = forms.context(may_answer=may_answer) | {
         "title": pending.title,
         "description": pending.description,

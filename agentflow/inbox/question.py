@@ -13,7 +13,7 @@ from agentflow.display.values import moment
 from agentflow.graph.terms import Terms
 from agentflow.inbox import downloads, repeats, sites
 from agentflow.inbox.showing import Shower, public
-from agentflow.models import PendingResponse, audience
+from agentflow.models import PendingResponse, audience, masking
 from agentflow.models.assignee import Assignee
 from agentflow.models.decision import Decision
 
@@ -44,7 +44,8 @@ def describe(
     """`visible` bounds the other questions that may be mentioned. The keys in `editing` are left to the form."""
     user, terms, values = request.user, pending._terms, pending._plain_values()
     in_inbox = request.resolver_match is not None and "admin" not in request.resolver_match.app_names
-    shower = Shower(request, pending.run, downloads.links(request, pending) if in_inbox else None)
+    link = downloads.links(request, pending) if in_inbox else None
+    shower = Shower(request, pending.run, link, reads_secrets=lambda: access.reads_secrets(user, pending))
     decisions = list(pending.decisions.all())
     earlier = _earlier(pending, visible)
     successor = None
@@ -58,7 +59,7 @@ def describe(
         "workflow": words.label(pending.run.graph),
         "outcome": outcome(pending),
         "rows": shower.rows(values, [name for name in public(values) if name not in editing]),
-        "since": shower.changes(earlier._plain_values(), values) if earlier else [],
+        "since": shower.changes(_as_seen_by(user, earlier), values) if earlier else [],
         "earlier": earlier,
         "earlier_decision": earlier.decisions.last() if earlier and earlier.status != "withdrawn" else None,
         "repeat": repeats.describe(pending, visible),
@@ -108,6 +109,13 @@ def _earlier(pending: PendingResponse, visible: QuerySet[PendingResponse]) -> Pe
     """The last version of this question. After an approval, a loop asks about something else."""
     last = visible.filter(run=pending.run_id, key=pending.key, pk__lt=pending.pk).order_by("pk").last()
     return last if last and last.outcome != "approve" and pending.kind == "review" else None
+
+
+def _as_seen_by(user: Any, earlier: PendingResponse) -> dict[str, Any]:
+    """Reviewing this version is no right to the secrets of the last."""
+    values = earlier._plain_values()
+    is_hidden = masking.secrets_among(earlier.graph, values) and not access.reads_secrets(user, earlier)
+    return masking.for_reader(earlier.graph, values) if is_hidden else values
 
 
 def _who(pending: PendingResponse, made: Decision) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import cache
 from typing import Any
 
 from django.db.models import Model
@@ -13,12 +14,14 @@ from django.utils.safestring import SafeString
 from django.utils.text import capfirst
 from django.utils.translation import gettext as _
 
+from agentflow import access
 from agentflow.display import conversation, diff, words
 from agentflow.display.values import Painter
 from agentflow.graph.file import File
 from agentflow.graph.registry import find_plan
+from agentflow.graph.secret import MASK, is_sealed
 from agentflow.inbox import sites
-from agentflow.models import Run
+from agentflow.models import Run, masking
 from agentflow.models.base import load_rows
 
 _MOST_MESSAGES = 100
@@ -42,10 +45,19 @@ def public(names: Iterable[str]) -> list[str]:
 class Shower:
     """Shows one run's values to one user. `is_cut` says whether a page should offer `?whole`.
 
-    `link` gives a file's address, or "". The usual one is for the run's own pages.
+    `link` gives a file's address, or "". The usual one is for the run's own pages. Secrets are masked
+    unless the user has `view_secrets`, or `reads_secrets` says otherwise.
     """
 
-    def __init__(self, request: HttpRequest, run: Run, link: Callable[[File], str] | None = None) -> None:
+    def __init__(
+        self,
+        request: HttpRequest,
+        run: Run,
+        link: Callable[[File], str] | None = None,
+        *,
+        reads_secrets: Callable[[], bool] | None = None,
+    ) -> None:
+        self._reads_secrets = cache(reads_secrets or (lambda: access.reads_secrets(request.user)))
         self._run, self._link = run, link or self._link_in_run
         self._request, self._site = request, sites.site_for(request)
         self._plan = find_plan(run.graph, run.scope)
@@ -61,6 +73,7 @@ class Shower:
         return [self.row(name, values[name]) for name in (public(values) if names is None else names)]
 
     def row(self, name: str, plain: Any) -> Row:
+        plain = self._readable(name, {name: plain})[name]
         if messages := conversation.read(name, plain):
             return Row(name, self._conversation(messages), is_wide=True)
         return Row(name, self.painter().paint(self._typed(name, plain)))
@@ -70,14 +83,16 @@ class Shower:
         if self._plan and path in self._plan.waits:
             plan, node = self._plan.waits[path]
             if into := node.action.into:
+                plain = self._readable(into, {into: plain})[into]
                 plain = plan.codec.typed({into: plain}, _rows_or_ghosts)[into] if public([into]) else None
-        return None if plain is None else self.painter().paint(plain)
+        return None if plain is None else self.painter().paint(MASK if is_sealed(plain) else plain)
 
     def changes(self, before: Mapping[str, Any], after: Mapping[str, Any]) -> list[Row]:
         return [self._change(name, before, after) for name in public(diff.changed_keys(before, after))]
 
     def sides(self, name: str, left: Mapping[str, Any], right: Mapping[str, Any]) -> list[SafeString]:
         """One key of two states. Texts have their differences marked."""
+        left, right = self._readable(name, left), self._readable(name, right)
         old, new = left.get(name), right.get(name)
         if isinstance(old, str) and isinstance(new, str) and isinstance(self._typed(name, old), str):
             pieces = diff.by_word(old, new)
@@ -89,6 +104,7 @@ class Shower:
         return self._painters[-1]
 
     def _change(self, name: str, before: Mapping[str, Any], after: Mapping[str, Any]) -> Row:
+        before, after = self._readable(name, before), self._readable(name, after)
         said = conversation.read(name, before.get(name)) or []
         if messages := conversation.read(name, after.get(name)):
             new = messages[len(said) :] if messages[: len(said)] == said else messages
@@ -100,6 +116,10 @@ class Shower:
         if name not in after:
             return Row(name, self.painter().removed(self._typed(name, before[name])))
         return Row(name, self.painter().change(self._typed(name, before[name]), self._typed(name, after[name])))
+
+    def _readable(self, name: str, values: Mapping[str, Any]) -> dict[str, Any]:
+        """That one key, if it is there."""
+        return masking.for_reader(self._run.graph, {name: values[name]} if name in values else {}, self._reads_secrets)
 
     def _typed(self, name: str, plain: Any) -> Any:
         return self._plan.codec.typed({name: plain}, _rows_or_ghosts)[name] if self._plan else plain

@@ -8,7 +8,7 @@ from django.utils.translation import gettext_lazy
 from agentflow import access
 from agentflow.agents.chat.asking import Ticket
 from agentflow.agents.messages import Call
-from agentflow.models import PendingResponse, Run
+from agentflow.models import PendingResponse, Run, masking
 from agentflow.models.run import MOVING
 
 State = Literal["working", "asking", "waiting", "done", "failed"]
@@ -26,10 +26,11 @@ class Question:
     ticket: Ticket
     call: Call
     pending: PendingResponse
+    values: dict[str, Any]
 
     def shown(self) -> dict[str, Any]:
         pending = self.pending
-        asked = {"title": pending.title, "description": pending.description, "values": pending._plain_values()}
+        asked = {"title": pending.title, "description": pending.description, "values": self.values}
         return {"id": str(self.ticket), "toolCallId": self.call["id"], **asked}
 
 
@@ -57,7 +58,8 @@ def standing_of(run: Run, user: Any, open_calls: dict[str, Call], position: int)
     questions: dict[str, Question] = {}
     for pending in access.waiting(user).filter(root=run.pk, kind="review"):
         if call := _call_behind(pending.run, open_calls):  # a call shows one question at a time
-            questions.setdefault(call["id"], Question(Ticket(pending.pk, position), call, pending))
+            values = masking.opened(pending._plain_values())
+            questions.setdefault(call["id"], Question(Ticket(pending.pk, position), call, pending, values))
     if questions:
         return Standing("asking", questions=list(questions.values()))
     return Standing("waiting", str(_FOR_REVIEW if run.pending.exclude(kind="interrupt").exists() else _FOR_NEWS))

@@ -55,11 +55,13 @@ class Events(View):
         """The run's events in order, its children's included. `Accept: text/event-stream` follows them live."""
         after = _last_event_id(request, default=self.given["after"])
         run = find(access.runs(request.user).select_related("root"), id)
+        reads_secrets = access.reads_secrets(request.user)
         if _wants_stream(request):
-            return streams.respond(request._request, run, after)
+            return streams.respond(request._request, run, after, reads_secrets=reads_secrets)
         events, position, _ = read_events(run, after, poller.BATCH)
         following = replace_query_param(request.build_absolute_uri(), "after", position)
-        return paging.respond(outputs.Event, events, next=following if position < run.root.seq else None)
+        has_more = position < run.root.seq
+        return paging.respond(outputs.Event, events, next=following if has_more else None, reads_secrets=reads_secrets)
 
 
 def _last_event_id(request: Request, *, default: int) -> int:

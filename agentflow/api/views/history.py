@@ -19,7 +19,7 @@ class History(View):
         run = run_for(request, id)
         keys = lineage.history_ids(run.pk, run.head_id) if run.head_id else ()
         return paging.page_of_sequence(
-            request, outputs.Checkpoint, access.checkpoints(request.user).defer("snapshot"), keys
+            request, outputs.Checkpoint, access.checkpoints(request.user).defer("snapshot"), keys, graph=run.graph
         )
 
 
@@ -27,7 +27,8 @@ class Checkpoint(View):
     @Route("checkpoints_retrieve", ("view_run",), outputs.CheckpointDetail)
     def get(self, request: Request, id: str) -> Response:
         """A checkpoint, with the whole state after it."""
-        return Response(outputs.CheckpointDetail(find(access.checkpoints(request.user).defer("snapshot"), id)).data)
+        checkpoint = find(access.checkpoints(request.user).defer("snapshot"), id)
+        return Response(outputs.CheckpointDetail(checkpoint, context={"request": request}).data)
 
 
 class Fork(View):

@@ -52,7 +52,7 @@ class Question(View):
     @Route("pending_retrieve", SIGNED_IN, PendingResponse)
     def get(self, request: Request, id: str) -> Response:
         """A question that you may answer, or once could."""
-        return Response(PendingResponse(find(access.own_responses(request.user), id)).data)
+        return _whole(request, find(access.own_responses(request.user), id))
 
 
 class Answer(View):
@@ -67,7 +67,7 @@ class Answer(View):
         changes = values.typed(request, plan, given, pending._terms.edit, pending._plain_values) if counted else None
         comment = self.given.get("comment") or ""
         answered = reviews.answer(pending, decision, by=request.user, changes=changes, comment=comment)
-        return Response(PendingResponse(answered).data)
+        return _whole(request, answered)
 
 
 class Claim(View):
@@ -75,7 +75,7 @@ class Claim(View):
     def post(self, request: Request, id: str) -> Response:
         """Keeps a question for you for four hours, or until you answer, let go, or it is reassigned."""
         pending = find(access.own_responses(request.user), id)
-        return Response(PendingResponse(reviews.claim(pending, by=request.user)).data)
+        return _whole(request, reviews.claim(pending, by=request.user))
 
 
 class Unclaim(View):
@@ -83,7 +83,7 @@ class Unclaim(View):
     def post(self, request: Request, id: str) -> Response:
         """Lets go of your claim. With no claim on the question, it does nothing."""
         pending = find(access.own_responses(request.user), id)
-        return Response(PendingResponse(reviews.unclaim(pending, by=request.user)).data)
+        return _whole(request, reviews.unclaim(pending, by=request.user))
 
 
 class Reassign(View):
@@ -99,7 +99,7 @@ class Reassign(View):
             raise invalid({"users": ["Name at least one user, group or guest."]})
         handed = access.reassign(request.user, pending, to, assignment=given.get("assignment"))
         readable = access.own_responses(request.user).filter(pk=handed.pk).exists()
-        return Response((PendingResponse if readable else PendingReceipt)(handed).data)
+        return _whole(request, handed) if readable else Response(PendingReceipt(handed).data)
 
 
 def _to_reassign(user: Any, id: str) -> Any:
@@ -116,6 +116,10 @@ def _guests(addresses: list[str]) -> list[Guest]:
         return [Guest(address) for address in addresses]
     except InvalidState as error:
         raise invalid({"guests": [str(error)]}) from None
+
+
+def _whole(request: Request, pending: Any) -> Response:
+    return Response(PendingResponse(pending, context={"request": request}).data)
 
 
 def _users(usernames: list[str]) -> list[Any]:
