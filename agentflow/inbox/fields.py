@@ -134,8 +134,11 @@ class ValueField(forms.Field):
     def _reference(self, request: HttpRequest, label: str, text: str) -> forms.Widget:
         """Lists only the rows that the admin would list for this user."""
         model, site = apps.get_model(label), sites.site_for(request)
-        if site and site.is_registered(model) and site.get_model_admin(model).has_view_or_change_permission(request):
-            rows = site.get_model_admin(model).get_queryset(request)[: _MOST_CHOICES + 1]
+        # A ModelAdmin's own test may count on the site's, which the inbox's users and guests have not passed.
+        is_admitted = site is not None and site.has_permission(request)
+        row_admin = site.get_model_admin(model) if site and is_admitted and site.is_registered(model) else None
+        if row_admin and row_admin.has_view_or_change_permission(request):
+            rows = row_admin.get_queryset(request)[: _MOST_CHOICES + 1]
             choices = {str(row.pk): str(row) for row in rows}
             if len(choices) <= _MOST_CHOICES and (not text or text in choices):
                 return forms.Select(choices=[("", "—"), *choices.items()])

@@ -4,6 +4,7 @@ import logging
 from typing import TypedDict
 
 import pytest
+from django.contrib.auth.admin import GroupAdmin
 from django.contrib.auth.models import Group
 from django.test import Client
 from django.views.debug import ExceptionReporter
@@ -13,7 +14,7 @@ from agentflow.models.decision import Decision
 from tests.inbox.flows import ask
 from tests.inbox.reading import Page, read, typed
 from tests.inbox.test_review import question
-from tests.support.factories import SuperuserFactory
+from tests.support.factories import StaffFactory, SuperuserFactory, UserFactory
 
 ANN = Guest("ann@example.com")
 
@@ -137,3 +138,17 @@ def test_the_report_of_a_crash_holds_no_key(client, caplog, monkeypatch):
     [record] = [record for record in caplog.records if record.levelno == logging.ERROR]
     report = ExceptionReporter(record.request, *record.exc_info, is_email=True)
     assert link.split("?key=")[1] not in report.get_traceback_text() + report.get_traceback_html()
+
+
+def test_rows_to_choose_from_are_listed_only_to_those_whom_the_admin_admits(client, monkeypatch):
+    class Choice(TypedDict):
+        team: Ref[Group]
+
+    chosen, other = (Group.objects.create(name=name) for name in ("chosen", "another customer"))
+    monkeypatch.setattr(GroupAdmin, "has_view_permission", lambda *_: True)  # as hosts write for "all staff"
+    customer, staff = UserFactory(), StaffFactory()
+    pending = ask(Choice, {"team": chosen}, assign=lambda: [ANN, customer, staff], edit=["team"])
+    assert other.name not in read(client, reviews.link(pending, ANN)).text()
+    for user in (customer, staff):
+        client.force_login(user)
+        assert (other.name in read(client, f"/agentflow/inbox/{pending.pk}/").text()) == user.is_staff
