@@ -102,7 +102,7 @@ def test_lists_read_no_more_of_a_long_history(analyse, client):
     def measure():
         analyse()
         middle = PendingResponse.objects.filter(status="answered").order_by("pk")[600].pk
-        decided = ["", "&workflow=rare", "&workflow=common", f"&after={middle}", f"&before={middle}"]
+        decided = ["", "&workflow=rare", "&workflow=common", f"&page=after.{middle}", f"&page=before.{middle}"]
         urls = ["/admin/", INBOX, *(f"{INBOX}?tab=decided{more}" for more in decided), f"{API}pending/"]
         urls += [f"{API}pending/?status={status}" for status in ("answered", "expired", "open")]
         urls += [f"{API}pending/?status=answered&{only}" for only in ("graph=rare", "thread=t")]

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlencode
 from uuid import UUID
@@ -69,25 +70,39 @@ def next_after(request: HttpRequest, pending: PendingResponse) -> Any:
         return others.filter(later).first() or others.first()
 
 
-def _numbered_page(request: HttpRequest, rows: Responses, wanted: Q, total: int) -> tuple[list[UUID], dict[str, Any]]:
-    """The ids on the page, and what its pager needs."""
+def _numbered_page(request: HttpRequest, rows: Responses, wanted: Q, total: int) -> tuple[list[UUID], Any]:
+    """The ids on the page, and the page."""
     ids = rows.filter(wanted).values_list("pk", flat=True)
     paginator = Paginator(ids, PAGE_SIZE)
     if not wanted:
         vars(paginator)["count"] = total  # saves a pass over the list
     page = paginator.get_page(request.GET.get("page"))
-    return list(page), {
-        "page": page,
-        "previous": {"page": page.number - 1} if page.has_previous() else None,
-        "next": {"page": page.number + 1} if page.has_next() else None,
-    }
+    return list(page), page
 
 
-def _decided_page(request: HttpRequest, wanted: Q) -> tuple[list[UUID], dict[str, Any]]:
+@dataclass(frozen=True)
+class _MarkedPage:
+    """Reads in a template as Django's `Page` does, with marks for its neighbours' numbers, and no number itself."""
+
+    previous_page_number: str
+    next_page_number: str
+
+    def has_previous(self) -> bool:
+        return bool(self.previous_page_number)
+
+    def has_next(self) -> bool:
+        return bool(self.next_page_number)
+
+    def has_other_pages(self) -> bool:
+        return self.has_previous() or self.has_next()
+
+
+def _decided_page(request: HttpRequest, wanted: Q) -> tuple[list[UUID], _MarkedPage]:
     """Pages start from a neighbour's id, since a page number would cost all the rows before it."""
-    user, mark, back = request.user, None, "before" in request.GET
+    way, _dot, neighbour = request.GET.get("page", "").partition(".")
+    user, mark, back = request.user, None, way == "before"
     with suppress(ValueError):
-        mark = access.own_responses(user).filter(pk=UUID(request.GET.get("before" if back else "after", ""))).first()
+        mark = access.own_responses(user).filter(pk=UUID(neighbour)).first()
     found, few = access.decided(user), access.few_responses(user)
     ids = _decided_beyond(found, wanted, few, mark, back=back) if mark else []
     if not ids or (back and len(ids) <= PAGE_SIZE):  # a stale link, or the top of the list
@@ -95,7 +110,7 @@ def _decided_page(request: HttpRequest, wanted: Q) -> tuple[list[UUID], dict[str
         ids = _decided_beyond(found, wanted, few, None, back=False)
     has_next = back or len(ids) > PAGE_SIZE
     ids = ids[:PAGE_SIZE][:: -1 if back else 1]
-    return ids, {"previous": {"before": ids[0]} if mark else None, "next": {"after": ids[-1]} if has_next else None}
+    return ids, _MarkedPage(f"before.{ids[0]}" if mark else "", f"after.{ids[-1]}" if has_next else "")
 
 
 def _decided_beyond(
@@ -187,27 +202,25 @@ def inbox(request: HttpRequest) -> HttpResponse:
         counts: dict[str, Any] = {"waiting": tallies.total(), "decided": decided, "is_capped": is_capped}
         counts["open"] = _all_open(user).count() if is_operator else None
         if tab == "decided":
-            page, pager = _decided_page(request, _matching(chosen))
+            ids, page = _decided_page(request, _matching(chosen))
         elif tab == "open":
             # A search of titles that are hidden would reveal them.
             is_blind = "q" in chosen and not access.may(user, "view_run")
             rows = _all_open(user) & access.own_responses(user) if is_blind else _all_open(user)
-            page, pager = _numbered_page(request, rows, _matching(chosen), counts["open"])
+            ids, page = _numbered_page(request, rows, _matching(chosen), counts["open"])
         else:
-            page, pager = _numbered_page(request, waiting(user), _matching(chosen), counts["waiting"])
-        items = _items(request, tab, page)
+            ids, page = _numbered_page(request, waiting(user), _matching(chosen), counts["waiting"])
+        items = _items(request, tab, ids)
     # Finding every workflow that the other lists hold would take another pass over them.
     offered = tallies if tab == "waiting" else [*GRAPHS, *(item["pending"].graph for item in items)]
     workflows = sorted({*offered, *filter(None, [chosen.get("workflow")])})
-    kept = chosen if tab == "waiting" else {"tab": tab, **chosen}
     bulk = [item["pending"].pk for item in items if tab == "waiting" and item["pending"].bulk]
     context = {
         "title": _("Inbox"),
         "tab": tab,
         "counts": counts,
         "items": items,
-        "page": pager.get("page"),
-        "links": {way: f"?{urlencode(kept | pager[way])}" for way in ("previous", "next") if pager[way]},
+        "page": page,
         "chosen": chosen,
         "query": query(request),
         "workflows": [(name, words.label(name)) for name in workflows],

@@ -1,6 +1,6 @@
 import re
 from datetime import timedelta
-from uuid import uuid4
+from uuid import UUID
 
 import pytest
 from django.db import connection
@@ -110,10 +110,29 @@ def test_decided_pages_both_ways_from_open_approvals_to_the_earliest_decision(cl
     assert walk(client, f"{INBOX}?tab=decided&workflow=seconded", "next")[0] == [[9, 8], [7]]
 
 
-@pytest.mark.parametrize("query", [{"page": 3}, {"after": "\x00"}, {"before": ""}, {"after": uuid4()}])
-def test_an_old_or_broken_link_into_decided_opens_its_first_page(client, manager, query):
+RELEASED_PAGER = """<div id="content">{% for item in items %}{{ item.pending.title }} {% endfor %}
+{% if page.has_other_pages %}
+{% if page.has_previous %}<a rel="prev" href="{% querystring page=page.previous_page_number %}"></a>{% endif %}
+{% if page.has_next %}<a rel="next" href="{% querystring page=page.next_page_number %}"></a>{% endif %}
+{% endif %}</div>"""
+
+
+def test_a_hosts_copy_of_the_first_releases_template_still_pages(client, manager, monkeypatch, settings, tmp_path):
+    (tmp_path / "agentflow").mkdir()
+    (tmp_path / "agentflow/inbox.html").write_text(RELEASED_PAGER)
+    settings.TEMPLATES = [{**one, "DIRS": [tmp_path, *one["DIRS"]]} for one in settings.TEMPLATES]
+    monkeypatch.setattr(listing, "PAGE_SIZE", 2)
+    graph = refunds()
+    for amount in range(1, 6):
+        reviews.answer(question(graph, amount), by=manager)
+    pages, last = walk(client, f"{INBOX}?tab=decided", "next")
+    assert pages == [[5, 4], [3, 2], [1]] and walk(client, last, "prev")[0] == pages[::-1]
+
+
+@pytest.mark.parametrize("page", [3, "after.\x00", "before.", f"after.{UUID(int=1)}"], ids=ascii)
+def test_an_old_or_broken_link_into_decided_opens_its_first_page(client, manager, page):
     reviews.answer(question(refunds(), 1), by=manager)
-    assert "Refund $1?" in read(client, INBOX, tab="decided", **query).text()
+    assert "Refund $1?" in read(client, INBOX, tab="decided", page=page).text()
 
 
 @pytest.mark.parametrize(("decided", "shown"), [(2, "Decided 2 "), (3, "Decided 2+ ")])
