@@ -11,6 +11,7 @@ from django.db.models import Exists, OuterRef, QuerySet
 
 from agentflow import reviews
 from agentflow.conf import setting
+from agentflow.engine.state.reviews import keeps_people_apart, known_guests
 from agentflow.models import Checkpoint, PendingResponse, Run, Tag, audience, links
 from agentflow.models.audience import in_scope
 from agentflow.models.base import alias
@@ -114,14 +115,15 @@ def may_reassign(user: Any, pending: PendingResponse) -> bool:
     return may(user, "change_pendingresponse") or (pending.delegate and waiting(user).filter(pk=pending.pk).exists())
 
 
-def may_invite(user: Any, pending: PendingResponse) -> bool:
-    """Whether someone who may reassign the question may name guests."""
-    return may(user, "change_pendingresponse") or pending.needs_one
+def may_name_guests(pending: PendingResponse) -> bool:
+    """Whether there are any whom a person who reassigns the question may name."""
+    return not keeps_people_apart(pending) or bool(known_guests(pending))
 
 
 def reassign(user: Any, pending: PendingResponse, to: Any, *, assignment: str | None = None) -> PendingResponse:
-    """`reviews.reassign`, for one of `reassignable`. An assignee's right to delegate is decided on the locked row."""
-    return reviews._reassign(pending, to, user, assignment, as_assignee=not may(user, "change_pendingresponse"))
+    """`reviews.reassign`, for one of `reassignable`. What this user may do is decided on the locked row."""
+    is_operator = may(user, "change_pendingresponse")
+    return reviews._reassign(pending, to, user, assignment, "operator" if is_operator else "assignee")
 
 
 def is_a_chats(thread: str | None) -> bool:

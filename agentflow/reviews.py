@@ -73,11 +73,11 @@ def reassign(pending: PendingResponse, to: Any, *, by: Any, assignment: str | No
 
     Given the `pending.assignment` that the caller saw, it is a Conflict if the question has changed hands since.
     """
-    return _reassign(pending, to, by, assignment, as_assignee=False)
+    return _reassign(pending, to, by, assignment, "application")
 
 
 def _reassign(
-    pending: PendingResponse, to: Any, by: Any, assignment: str | None, *, as_assignee: bool
+    pending: PendingResponse, to: Any, by: Any, assignment: str | None, right: assigning.Right
 ) -> PendingResponse:
     try:
         people = reviews.assignees(to)
@@ -86,7 +86,7 @@ def _reassign(
     if not any(people.values()):
         raise InvalidAnswer({"to": ["Name at least one user, group or guest."]})
     with _acting_on(pending, arguments.actor(by)) as (tree, run, current):
-        assigning.reassign(tree, run, current, people, assignment, as_assignee=as_assignee)
+        assigning.reassign(tree, run, current, people, assignment, right)
     return current
 
 

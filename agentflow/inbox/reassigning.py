@@ -103,7 +103,7 @@ def reassign(request: HttpRequest, pk: UUID) -> HttpResponse:
     form = ReassignForm(
         request.POST if request.method == "POST" else None,
         initial={"assignment": pending.assignment},
-        may_invite=access.may_invite(user, pending),
+        may_invite=access.may_name_guests(pending),
         may_browse=is_operator or getattr(user, "is_staff", False),
     )
     if form.is_valid():

@@ -79,11 +79,6 @@ class Migration(migrations.Migration):
         ),
         migrations.AddField(
             model_name="pendingresponse",
-            name="needs_one",
-            field=models.BooleanField(db_default=False, default=False),
-        ),
-        migrations.AddField(
-            model_name="pendingresponse",
             name="stays",
             field=models.BooleanField(db_default=False, default=False),
         ),

@@ -1,4 +1,5 @@
 import time
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, Self
 
@@ -9,8 +10,11 @@ from django.db.models.signals import post_delete
 from django.dispatch import receiver
 from django.utils.translation import gettext_lazy as _
 
+from agentflow.errors import _Misfit
 from agentflow.graph import clock
 from agentflow.graph.codec import loads
+from agentflow.graph.registry import find_plan
+from agentflow.graph.review import Review
 from agentflow.graph.terms import Terms
 from agentflow.models.base import LINK, Primary, new_id, typed
 
@@ -57,7 +61,6 @@ class PendingResponse(models.Model):
     due_fold = models.BooleanField(null=True, db_default=None)
     delegate = models.BooleanField(default=False, db_default=False)
     bulk = models.BooleanField(default=False, db_default=False)
-    needs_one = models.BooleanField(default=False, db_default=False)  # with `delegate`: its quorum is always 1
     # JSON: whom the review itself named, wherever the question has gone since. Empty in format 1.
     assigned = models.TextField(default="", db_default="")
     # It had changed hands, and closed in a way that asks again. The next question with its key takes its people.
@@ -119,6 +122,14 @@ class PendingResponse(models.Model):
     def assignment(self) -> str:
         """Opaque text that changes whenever the question changes hands."""
         return self._terms.handed_at or "first"
+
+    def _as_coded(self) -> Review | None:
+        """The review as today's code has it, if it is a node or a gate."""
+        if self._terms.role in ("node", "gate") and (plan := find_plan(self.run.graph, self.run.scope)):
+            with suppress(_Misfit):
+                asked: Review | None = plan.node(self.path.rpartition("/")[2]).review
+                return asked
+        return None
 
     def _plain_values(self) -> dict[str, Any]:
         return dict(loads(self.shown))

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from typing import Literal
 
 from django.utils.translation import gettext as _
 
@@ -14,11 +15,11 @@ from agentflow.errors import Conflict, InvalidAnswer, NotAllowed
 from agentflow.models import PendingResponse, Run, audience
 
 CLAIMED_FOR = 4 * 3600
+Right = Literal["application", "operator", "assignee"]
+"""By which a question is reassigned."""
 
 
-def reassign(
-    tree: Tree, run: Run, pending: PendingResponse, to: People, assignment: str | None, *, as_assignee: bool
-) -> None:
+def reassign(tree: Tree, run: Run, pending: PendingResponse, to: People, assignment: str | None, right: Right) -> None:
     answering.check_open(pending)
     if pending.audience == "application":
         raise Conflict("Only the application answers this question, so it cannot be handed to a person.")
@@ -31,8 +32,12 @@ def reassign(
             who = terms.handed_by or _("the application")
             raise Conflict(_("Meanwhile, %s reassigned this. Look at who has it now, and try again.") % who)
         raise Conflict(_("Meanwhile, this was passed on to others. Look at who has it now, and try again."))
-    if as_assignee:
-        _check_delegate(tree, pending, to)
+    if right == "assignee":
+        if not pending.delegate:
+            raise NotAllowed(_("This review cannot be handed on by its assignees."))
+        answering.check_answerer(pending, tree.by)
+    if right != "application":
+        _check_guests(pending, to)
     questions.hand_over(tree, run, pending, to, replace(terms, handed="reassigned"))
     may_fill_later = tree.by is None and to["groups"]  # as with `assign`, code may name a group before it has members
     if not may_fill_later and not audience.count_able(pending, 1):  # raising rolls it back
@@ -43,12 +48,15 @@ def reassign(
         raise InvalidAnswer({"to": [why]})
 
 
-def _check_delegate(tree: Tree, pending: PendingResponse, to: People) -> None:
-    if not pending.delegate:
-        raise NotAllowed(_("This review cannot be handed on by its assignees."))
-    answering.check_answerer(pending, tree.by)
-    if to.get("guests") and not pending.needs_one:  # or one person could approve from several addresses
-        raise NotAllowed(_("This review may need several approvals, so its assignees cannot hand it to a guest."))
+def _check_guests(pending: PendingResponse, to: People) -> None:
+    """Or one person could make up a quorum, or approve their own run, from other addresses of theirs."""
+    added = set(to.get("guests", ())) - reviews.known_guests(pending)
+    if added and reviews.keeps_people_apart(pending):
+        message = _(
+            "This review may need several approvals, or bars whoever started it, so only the application can add "
+            "the guest %s. Name someone who has an account."
+        )
+        raise NotAllowed(message % min(added))
 
 
 def claim(tree: Tree, run: Run, pending: PendingResponse) -> None:

@@ -14,6 +14,7 @@ from agentflow.engine.state.visits import Visit
 from agentflow.errors import InvalidGraph
 from agentflow.graph import review as reviews
 from agentflow.graph.annotations import append
+from agentflow.graph.codec import loads
 from agentflow.graph.functions import evaluate, render
 from agentflow.graph.guest import Guest
 from agentflow.graph.policies import count, seconds
@@ -44,11 +45,10 @@ class Question:
     remind: list[float] = field(default_factory=list)
     delegate: bool = False
     bulk: bool = False
-    needs_one: bool = False
 
     def stored(self) -> dict[str, Any]:
         """A worker of format 1 can read it back, unless it uses what that format lacks."""
-        newer = ("remind", "delegate", "bulk", "needs_one")
+        newer = ("remind", "delegate", "bulk")
         return {name: value for name, value in asdict(self).items() if value or name not in newer}
 
 
@@ -90,7 +90,6 @@ def compose(visit: Visit, review: Review, key: str, role: str, state: State | No
         remind=sorted({seconds(after, "remind") for after in review.remind}),
         delegate=review.delegate,
         bulk=review.bulk,
-        needs_one=review.delegate and review.quorum == 1,
     )
 
 
@@ -135,6 +134,17 @@ def put_to(pending: PendingResponse) -> People:
         "guests": [row.guest for row in rows if row.guest],
     }
     return {kind: names for kind, names in found.items() if names or kind != "guests"}
+
+
+def keeps_people_apart(pending: PendingResponse) -> bool:
+    """Whether it matters that its people are different ones. Nothing shows that of a guest, who is only an address."""
+    review = pending._as_coded()
+    return pending._terms.quorum > 1 or not pending.allow_starter or (review is not None and review.quorum != 1)
+
+
+def known_guests(pending: PendingResponse) -> set[str]:
+    """Those who have the question now, and those whom the review itself named."""
+    return {*put_to(pending).get("guests", ()), *loads(pending.assigned or "{}").get("guests", ())}
 
 
 def are_same(one: People, other: People) -> bool:

@@ -40,7 +40,7 @@ def ask_again(
     tree: Tree, run: Run, question: Question, replaces: PendingResponse, *, keep_assignees: bool
 ) -> PendingResponse:
     """After a reviewer's change. The deadline and the reminders stay. Follow it with `confirm`."""
-    question = replace(question, delegate=replaces.delegate, bulk=replaces.bulk, needs_one=replaces.needs_one)
+    question = replace(question, delegate=replaces.delegate, bulk=replaces.bulk)
     pending = _store(tree, run, question, replaces if keep_assignees else None, replaces.due_at)
     notify.move_reminders(replaces, pending)
     announce(tree, run, pending)
@@ -62,7 +62,9 @@ def _staying(run: Run, question: Question) -> PendingResponse | None:
         PendingResponse.objects.filter(pk=earlier.pk).update(stays=False)
         named = loads(earlier.assigned)
         if named["audience"] == question.audience and reviews.are_same(named, question.assignees):
-            return earlier
+            is_strict = question.terms.quorum > 1 or not question.allow_starter
+            has_unchecked_guests = "guests" in reviews.put_to(earlier) and not reviews.keeps_people_apart(earlier)
+            return None if is_strict and has_unchecked_guests else earlier
     return None
 
 
@@ -97,13 +99,16 @@ def _store(
         allow_starter=question.allow_starter,
         delegate=question.delegate,
         bulk=question.bulk,
-        needs_one=question.needs_one,
         created_at=timezone.now(),
         due_at=due_at,
         due_fold=bool(due_at and due_at.fold),
     )
     if people_of:
-        kept = people_of.assignees.order_by("pk").values("user_id", "group", "guest", "by_permission", "current")
+        # Former assignees follow an approver's change, since it may replace what they approved, and nothing else.
+        people = (
+            people_of.assignees.all() if people_of.outcome == "changed" else people_of.assignees.filter(current=True)
+        )
+        kept = people.order_by("pk").values("user_id", "group", "guest", "by_permission", "current")
         rows = Assignee.objects.bulk_create(Assignee(pending=pending, **row) for row in kept)
     else:
         rows = _assign(pending, question.assignees)
@@ -159,7 +164,7 @@ def pause(tree: Tree, run: Run, reason: str) -> None:
 
 
 def hand_over(tree: Tree, run: Run, pending: PendingResponse, to: People, terms: Terms) -> None:
-    """Puts an open question to others. Users who had it may still read it, and a guest who keeps it keeps their link."""
+    """Puts an open question to others. Users who had it may still read it, and a guest who stays keeps their link."""
     guests = list(dict.fromkeys(to.get("guests", ())))
     staying = dict(pending.assignees.filter(current=True, guest__in=guests).values_list("guest", "pk"))
     pending.assignees.exclude(pk__in=staying.values()).update(current=False)

@@ -65,14 +65,38 @@ def test_who_cannot_delegate(people, reason):
     assert "dan" not in who_has_it(people)
 
 
-@pytest.mark.parametrize("quorum", [2, lambda amount: 1 if amount < 100 else 2])
-def test_an_assignee_cannot_make_up_a_quorum_from_guests(people, quorum):
-    pending = asked(delegate=True, quorum=quorum).pending.get()
-    assert not access.may_invite(people["ana"], pending)
-    with pytest.raises(NotAllowed, match="cannot hand it to a guest"):
-        access.reassign(people["ana"], pending, [people["ana"], SUE])
-    access.reassign(UserFactory(permissions=["change_pendingresponse"]), pending, SUE)
-    assert reviews.waiting_for(SUE)
+APART = {
+    "a quorum": {"quorum": 2},
+    "a quorum that a change raises": {"quorum": lambda amount: 1 if amount < 100 else 2},
+    "a barred starter": {"allow_starter": False},
+}
+
+
+@pytest.mark.parametrize("rule", APART)
+@pytest.mark.parametrize("permissions", [[], ["change_pendingresponse"]], ids=["an assignee", "an operator"])
+def test_nobody_passes_for_another_person_by_adding_a_guest(rule, permissions):
+    user, alias = UserFactory(groups=["team"], permissions=permissions), Guest("me@home.example")
+    pending = asked(assign=lambda: ["team", SUE], delegate=True, **APART[rule]).pending.get()
+    with pytest.raises(NotAllowed, match=f"only the application can add the guest {alias}"):
+        access.reassign(user, pending, [user, SUE, alias])
+    assert not reviews.waiting_for(alias)
+
+    access.reassign(user, pending, user)
+    access.reassign(user, pending, [user, SUE])  # the review's own guest can be given it back
+    reviews.reassign(pending, [user, alias], by=None)
+    access.reassign(user, pending, alias)  # and one who has it can keep it
+    assert reviews.waiting_for(alias)
+
+
+@pytest.mark.parametrize("rule", [{"quorum": 2}, {"allow_starter": False}])
+def test_guests_do_not_stay_with_a_question_that_comes_back_stricter(people, rule):
+    def step(ctx, amount):
+        ctx.ask("pay", Review("OK?", show=["amount"], assign="team", delegate=True, **(rule if amount > 100 else {})))
+
+    run = runs.invoke(flow(step), {"amount": 1})
+    access.reassign(people["ana"], run.pending.get(), [SUE, Guest("ana@home.example")])
+    runs.advance(runs.edit(run, {"amount": 500}))
+    assert who_has_it(people) == ["ana", "ben"] and not reviews.waiting_for(SUE)
 
 
 def test_the_second_of_two_leads_is_told_of_the_first_and_a_repeat_does_nothing(people):
@@ -118,6 +142,15 @@ def test_a_reassigned_question_stays_with_its_people(people, again):
         AGAIN[again](run, people["dan"])
         assert who_has_it(people) == ["dan"]
     assert run.responses.count() == 3
+
+
+@pytest.mark.parametrize("again", AGAIN)
+def test_someone_from_whom_it_was_taken_reads_no_later_version(people, again):
+    run = asked()
+    first = reviews.reassign(run.pending.get(), people["cfo"], by=None)
+    reviews.reassign(first, people["dan"], by=None)
+    AGAIN[again](run, people["dan"])
+    assert list(access.own_responses(people["cfo"])) == [first]
 
 
 @pytest.mark.parametrize("again", AGAIN)
