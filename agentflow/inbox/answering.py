@@ -1,17 +1,16 @@
 """A review's form and its sending, for users and guests alike."""
 
-from contextlib import suppress
 from typing import Any
+from uuid import UUID
 
 from django.http import HttpRequest
 from django.utils.translation import gettext as _
 
 from agentflow import reviews
 from agentflow.display.values import moment
-from agentflow.errors import InvalidAnswer, _Misfit
+from agentflow.errors import InvalidAnswer
 from agentflow.graph.guest import Guest
 from agentflow.graph.registry import find_plan
-from agentflow.graph.review import Review
 from agentflow.inbox import question, undoing
 from agentflow.inbox.fields import Picked, tidy
 from agentflow.inbox.forms import CommentForm, CustomAnswer, GeneratedAnswer, report
@@ -76,24 +75,20 @@ def _editor(request: HttpRequest, pending: PendingResponse) -> GeneratedAnswer |
     if plan is None or not terms.edit:
         return None
     values = masking.opened(pending._plain_values())  # only its reviewers get here
-    if (asked := _as_coded(pending)) and asked.form:
+    if (asked := pending._as_coded()) and asked.form:
         return CustomAnswer(request, plan.codec, asked.form, values)
     return GeneratedAnswer(request, plan.codec, terms.edit, values)
 
 
-def _as_coded(pending: PendingResponse) -> Review | None:
-    """The review as today's code has it, if it is a node or a gate."""
-    if pending._terms.role in ("node", "gate") and (plan := find_plan(pending.run.graph, pending.run.scope)):
-        with suppress(_Misfit):
-            asked: Review | None = plan.node(pending.path.rpartition("/")[2]).review
-            return asked
-    return None
+def undone_by_rejecting(questions: list[PendingResponse]) -> dict[UUID, list[undoing.Step]]:
+    ending = [pending for pending in questions if _rejecting_ends_the_run(pending)]
+    steps = undoing.steps_of_each(pending.root for pending in ending)
+    return {pending.pk: steps[pending.root_id] if pending in ending else [] for pending in questions}
 
 
-def undone_by_rejecting(pending: PendingResponse) -> list[undoing.Step]:
-    terms, asked = pending._terms, _as_coded(pending)
-    ends_the_run = "reject" in terms.labels and "reject" not in {*terms.routes, *((asked and asked.routes) or ())}
-    return undoing.steps(pending.root) if ends_the_run else []
+def _rejecting_ends_the_run(pending: PendingResponse) -> bool:
+    terms, asked = pending._terms, pending._as_coded()
+    return "reject" in terms.labels and "reject" not in {*terms.routes, *((asked and asked.routes) or ())}
 
 
 def standing_answer(pending: PendingResponse, who: Any) -> Decision | None:

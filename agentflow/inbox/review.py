@@ -5,6 +5,7 @@ from typing import Any
 from uuid import UUID
 
 from django.contrib import messages
+from django.db.models import QuerySet, prefetch_related_objects
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect
 from django.urls import reverse
@@ -46,9 +47,9 @@ def _page(request: HttpRequest, pending: PendingResponse, forms: answering.Answe
     following = listing.next_after(request, pending)
     context = question.describe(request, pending, access.own_responses(user), forms.readable if may_answer else [])
     context |= forms.context(may_answer=may_answer) | {
-        "hindrance": "" if may_answer else _hindrance(user, pending),
+        "hindrance": "" if may_answer else _hindrances(user, [pending])[pending.pk],
         "is_mine": pending.claimed_by == user,
-        "undoes": answering.undone_by_rejecting(pending) if may_answer else [],
+        "undoes": answering.undone_by_rejecting([pending])[pending.pk] if may_answer else [],
         "reject_text": question.button_text(pending._terms, "reject"),
         "next_url": reverse("agentflow:review", args=[following]) + query if following else "",
         "query": query,
@@ -88,23 +89,40 @@ def _onwards(request: HttpRequest, recorded: PendingResponse, root: Run) -> Http
     return redirect(url + listing.query(request))
 
 
-def why_not(user: Any, pending: PendingResponse) -> str:
-    """What keeps a user from answering a question that was put to them."""
-    return question.closing(pending, list(pending.decisions.all())) or _hindrance(user, pending)
+def why_not(user: Any, questions: list[PendingResponse]) -> dict[UUID, str]:
+    """What keeps a user from answering each of these, which were put to them."""
+    prefetch_related_objects(questions, "decisions")
+    hindrances = _hindrances(user, questions)
+    return {one.pk: question.closing(one, list(one.decisions.all())) or hindrances[one.pk] for one in questions}
 
 
-def _hindrance(user: Any, pending: PendingResponse) -> str:
+def _hindrances(user: Any, questions: list[PendingResponse]) -> dict[UUID, str]:
+    def those(rows: QuerySet[PendingResponse]) -> set[UUID]:
+        return set(
+            rows.filter(pk__in=[one.pk for one in questions if one.status == "open"]).values_list("pk", flat=True)
+        )
+
+    approved = those(PendingResponse.objects.filter(audience.has_answered(user)))
+    allowed, taken = those(PendingResponse.objects.filter(audience.not_barred(user))), those(access.taken(user))
+    return {
+        one.pk: _hindrance(
+            one, has_approved=one.pk in approved, is_barred=one.pk not in allowed, is_taken=one.pk in taken
+        )
+        for one in questions
+    }
+
+
+def _hindrance(pending: PendingResponse, *, has_approved: bool, is_barred: bool, is_taken: bool) -> str:
     if pending.status != "open":
         return ""
-    row = PendingResponse.objects.filter(pk=pending.pk)
-    if row.filter(audience.has_answered(user)).exists():
+    if has_approved:
         return _("You have approved this. It still needs another person.")
     if pending.is_blocked:
         return _("This cannot be answered until a problem with its workflow is fixed. Nothing has been lost.")
-    if not row.filter(audience.not_barred(user)).exists():
+    if is_barred:
         return _("You have edited this run, so someone else must decide.")
     holder, until = pending.claimed_by, pending.claimed_until
-    if holder and until and access.taken(user).filter(pk=pending.pk).exists():
+    if holder and until and is_taken:
         text = _("%(who)s has claimed this. It comes back to you on %(when)s if they have not answered by then.")
         return text % {"who": holder.get_username(), "when": moment(until)}
     terms = pending._terms

@@ -1,5 +1,6 @@
 """Stored values as rows for a page: typed by the graph's code where it still exists, and plain otherwise."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
@@ -17,11 +18,12 @@ from django.utils.translation import gettext as _
 from agentflow import access
 from agentflow.display import conversation, diff, words
 from agentflow.display.values import Painter
+from agentflow.graph.codec import Load
 from agentflow.graph.file import File
 from agentflow.graph.registry import find_plan
 from agentflow.graph.secret import MASK, is_sealed
 from agentflow.inbox import sites
-from agentflow.models import Run, masking
+from agentflow.models import PendingResponse, Run, masking
 from agentflow.models.base import load_rows
 
 _MOST_MESSAGES = 100
@@ -56,9 +58,10 @@ class Shower:
         link: Callable[[File], str] | None = None,
         *,
         reads_secrets: Callable[[], bool] | None = None,
+        load: Load | None = None,
     ) -> None:
         self._reads_secrets = cache(reads_secrets or (lambda: access.reads_secrets(request.user)))
-        self._run, self._link = run, link or self._link_in_run
+        self._run, self._link, self._load = run, link or self._link_in_run, load or _rows_or_ghosts
         self._request, self._site = request, sites.site_for(request)
         self._plan = find_plan(run.graph, run.scope)
         self._whole = "whole" in request.GET
@@ -84,7 +87,7 @@ class Shower:
             plan, node = self._plan.waits[path]
             if into := node.action.into:
                 plain = self._readable(into, {into: plain})[into]
-                plain = plan.codec.typed({into: plain}, _rows_or_ghosts)[into] if public([into]) else None
+                plain = plan.codec.typed({into: plain}, self._load)[into] if public([into]) else None
         return None if plain is None else self.painter().paint(MASK if is_sealed(plain) else plain)
 
     def changes(self, before: Mapping[str, Any], after: Mapping[str, Any]) -> list[Row]:
@@ -122,7 +125,7 @@ class Shower:
         return masking.for_reader(self._run.graph, {name: values[name]} if name in values else {}, self._reads_secrets)
 
     def _typed(self, name: str, plain: Any) -> Any:
-        return self._plan.codec.typed({name: plain}, _rows_or_ghosts)[name] if self._plan else plain
+        return self._plan.codec.typed({name: plain}, self._load)[name] if self._plan else plain
 
     def _link_in_run(self, file: File) -> str:
         return sites.link(f"{self._site.name}:agentflow_run_file", self._run.pk, file._id) if self._site else ""
@@ -157,6 +160,21 @@ class Shower:
             "calls": [(call.name, painter.paint(call.arguments)) for call in message.tool_calls],
             "cost": "" if message.cost is None else words.cost(message.cost),
         }
+
+
+def preloaded(questions: Iterable[PendingResponse]) -> Load:
+    """A `load` for showing these questions' values, whose rows are fetched with one query for each model."""
+    wanted: dict[type[Model], set[Any]] = defaultdict(set)
+
+    def note(model: type[Model], pks: Collection[Any]) -> Mapping[Any, Model]:
+        wanted[model].update(pks)
+        return {pk: model(pk=pk) for pk in pks}
+
+    for pending in questions:
+        if plan := find_plan(pending.run.graph, pending.run.scope):
+            plan.codec.typed(masking.for_reader(pending.graph, pending._plain_values(), lambda: True), note)
+    found = {model: _rows_or_ghosts(model, pks) for model, pks in wanted.items()}
+    return lambda model, pks: found[model] if wanted[model] >= set(pks) else _rows_or_ghosts(model, pks)
 
 
 def _rows_or_ghosts(model: type[Model], pks: Collection[Any]) -> Mapping[Any, Model]:

@@ -16,7 +16,7 @@ from agentflow.display import words
 from agentflow.errors import AgentflowError, InvalidAnswer
 from agentflow.inbox import answering, downloads, frame, listing, question, repeats, review
 from agentflow.inbox.forms import CommentForm
-from agentflow.inbox.showing import Shower
+from agentflow.inbox.showing import Shower, preloaded
 from agentflow.models import PendingResponse
 from agentflow.streaming.stream import without_atomic_requests
 
@@ -85,8 +85,11 @@ def _page(
     able = set(access.waiting(user).filter(pk__in=found, bulk=True).values_list("pk", flat=True))
     shown = [found[pk] for pk in listed if pk in able]
     prefetch_related_objects(shown, "decisions")
-    forked, visible = repeats.on_forked_threads(shown), access.own_responses(user)
-    showers = [Shower(request, one.run, downloads.links(request, one), reads_secrets=lambda: True) for one in shown]
+    forked, undone = repeats.describe_each(shown, access.own_responses(user)), answering.undone_by_rejecting(shown)
+    load = preloaded(shown)
+    showers = [
+        Shower(request, one.run, downloads.links(request, one), reads_secrets=lambda: True, load=load) for one in shown
+    ]
     items = [
         {
             "pending": pending,
@@ -95,8 +98,9 @@ def _page(
             "rows": shower.rows(pending._plain_values()),
             "approvals": len(pending.decisions.all()),
             "quorum": pending._terms.quorum,
-            "repeat": repeats.describe(pending, visible) if pending in forked else {},
-            "undoes": answering.undone_by_rejecting(pending),
+            "repeat": forked.get(pending.pk),
+            "undoes": undone[pending.pk],
+            "labels": pending._terms.labels,
         }
         for pending, shower in zip(shown, showers, strict=True)
     ]
@@ -104,7 +108,7 @@ def _page(
         "title": _("Decide together"),
         "error": error,
         "items": items,
-        "refused": [_refusal(user, found.get(pk)) for pk in listed if pk not in able],
+        "refused": _refusals(user, [found.get(pk) for pk in listed if pk not in able]),
         "comment": comment,
         "typed": [(_("Comment"), text)] if not items and (text := request.POST.get("comment")) else [],
         "is_cut": any(shower.is_cut for shower in showers),
@@ -115,7 +119,7 @@ def _page(
 
 def _answer(user: Any, pending: PendingResponse | None, decision: str, comment: str) -> Result:
     if pending is None or not pending.bulk:
-        return _refusal(user, pending)
+        return _refusals(user, [pending])[0]
     try:
         recorded = reviews.answer(pending, decision, by=user, comment=comment)
     except InvalidAnswer as error:
@@ -126,7 +130,7 @@ def _answer(user: Any, pending: PendingResponse | None, decision: str, comment: 
             verdict = question.verdict(pending._terms, made.decision) if made.decision == decision else None
             return Result(pending, answering.already_said(pending, made), verdict)
         can_answer = access.waiting(user).filter(pk=pending.pk).exists()
-        return Result(pending, str(error) if can_answer else review.why_not(user, pending))
+        return Result(pending, str(error) if can_answer else review.why_not(user, [pending])[pending.pk])
     except Exception:  # an error page would hide which of the others were recorded
         logger.exception("Answering the question %s failed.", pending.pk)
         return Result(pending, _("Something went wrong. Open it to see where it stands."))
@@ -134,9 +138,7 @@ def _answer(user: Any, pending: PendingResponse | None, decision: str, comment: 
     return Result(pending, text, question.verdict(pending._terms, decision))
 
 
-def _refusal(user: Any, pending: PendingResponse | None) -> Result:
-    if pending is None:
-        return Result(None, _("It no longer exists, or it was not put to you."))
-    return Result(
-        pending, review.why_not(user, pending) if pending.bulk else _("This must be decided on its own page.")
-    )
+def _refusals(user: Any, questions: list[PendingResponse | None]) -> list[Result]:
+    why = review.why_not(user, [pending for pending in questions if pending and pending.bulk])
+    alone, gone = _("This must be decided on its own page."), _("It no longer exists, or it was not put to you.")
+    return [Result(pending, why.get(pending.pk, alone) if pending else gone) for pending in questions]

@@ -47,14 +47,16 @@ class Effect(models.Model):
         return "/".join(filter(None, (self.scope, self.node)))
 
 
-def holders_of(key: Any, but: UUID) -> QuerySet[Effect]:
+def holders_of(key: Any, but: UUID | OuterRef) -> QuerySet[Effect]:
     """The rows by which other forks build on an effect."""
     return Effect.objects.filter(key=key, status__in=("held", "kept")).exclude(root=but)
 
 
-def to_undo(root: Run) -> QuerySet[Effect]:
-    """What would be undone, in order, if this top-level run gave up now. It makes no query for a run with nothing."""
-    if not root._options.undoable or root.status == "completed":
+def to_undo(*roots: Run) -> QuerySet[Effect]:
+    """What would be undone, in order, if one of these top-level runs gave up now. With nothing, it makes no query."""
+    undoable = [root for root in roots if root._options.undoable and root.status != "completed"]
+    if not undoable:
         return Effect.objects.none()
-    held = Effect.objects.filter(~Exists(holders_of(OuterRef("key"), root.pk)), root=root.pk, status="held")
-    return (held | Effect.objects.filter(pk=root._memo.undoing or 0)).order_by("-id")
+    shared = holders_of(OuterRef("key"), OuterRef("root"))
+    held = Effect.objects.filter(~Exists(shared), root__in=[root.pk for root in undoable], status="held")
+    return (held | Effect.objects.filter(pk__in=[root._memo.undoing or 0 for root in undoable])).order_by("-id")

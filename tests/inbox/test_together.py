@@ -1,5 +1,6 @@
 """Deciding several reviews at once."""
 
+import re
 from uuid import uuid4
 
 import pytest
@@ -7,11 +8,13 @@ from django.core.exceptions import ValidationError
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
-from agentflow import reviews, runs
+from agentflow import Review, reviews, runs
 from agentflow.inbox import together
 from agentflow.models.decision import Decision
 from tests.inbox.flows import refunds
 from tests.inbox.reading import Page, read
+from tests.support import kit
+from tests.support.factories import AccountFactory
 
 INBOX = "/agentflow/inbox/"
 
@@ -130,3 +133,42 @@ def test_reading_many_takes_no_more_queries_than_reading_one(client, manager, qu
             read(client, url(some))
         counts.append(len(queries))
     assert counts[0] == counts[1]
+
+
+def test_nor_do_rows_forks_steps_to_undo_or_reviews_that_are_left_out(client, manager, colleague):
+    reserve = kit.node("reserve", undo=lambda: None)
+    graph = kit.flow(reserve, kit.node("ask", Review("Pay {n}?", show=["account"], assign="managers", bulk=True)))
+    listed = []
+    for n in range(3):
+        forked, undoable, claimed, decided = (
+            runs.invoke(graph, {"n": 10 * n + kind, "account": AccountFactory(name=f"Account {n}{kind}")})
+            for kind in range(4)
+        )
+        asked_at = forked.head
+        kit.decide(forked, by=colleague)
+        fork = runs.advance(runs.fork(asked_at))
+        taken = reviews.claim(claimed.pending.get(), by=colleague)
+        listed += [fork.pending.get(), undoable.pending.get(), taken, decided.pending.get()]
+        kit.decide(decided, by=colleague)
+
+    counts = []
+    for some in (listed[:4], listed):
+        with CaptureQueriesContext(connection) as queries:
+            text = read(client, url(some)).text()
+        counts.append(len(queries))
+
+    assert counts[0] == counts[1]
+    for n in range(3):
+        fork, undoable = (
+            text.rpartition(f"Open it : Pay {10 * n + kind}?")[2].partition("Open it")[0] for kind in (0, 1)
+        )
+        assert re.findall(r"“Pay (\d+)\?” was approved", fork) == [str(10 * n)]
+        assert f"Account {n}0" in fork and "will then be undone" not in fork
+        assert f"Account {n}1" in undoable and "latest first: Reserve" in undoable and "forked" not in undoable
+    assert text.count("carl has claimed this") == text.count("carl chose “Approve”") == 3
+
+
+def test_a_reviews_own_words_for_its_decisions_are_shown(client, manager):
+    [usual], [worded] = questions(1), questions(2, name="spam", labels={"approve": "Ban them", "reject": "Keep it"})
+    assert "means" not in read(client, url([usual])).text()
+    assert "Approving means “Ban them”. Rejecting means “Keep it”." in read(client, url([worded])).text()
