@@ -43,7 +43,8 @@ def for_guest(pending: PendingResponse, guest: Guest) -> str | None:
     row = pending.assignees.filter(current=True, guest=guest.email).first()
     if row is None:
         return None
-    key = f"{_signer(pending.pk).signature(str(row.pk))}.{row.pk}"  # the signature first, since mail programs drop a final "-"
+    # The signature comes first, since mail programs drop a final "-".
+    key = f"{_signer(pending.pk).signature(str(row.pk))}.{row.pk}"
     return f"{absolute('agentflow:guest', pending.pk)}?{urlencode({'key': key})}"
 
 

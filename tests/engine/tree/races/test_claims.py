@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from agentflow import Conflict, reviews, runs
+from agentflow import AlreadyAnswered, Conflict, Guest, access, reviews, runs
 from tests.engine.tree.races import flows
 from tests.engine.tree.races.racing import ROUNDS, race, refusals, winners
 from tests.support.factories import UserFactory
@@ -30,3 +30,33 @@ def test_of_two_reassignments_of_what_both_saw_one_wins():
 
         [refusal] = refusals(outcomes)
         assert pending.assignees.get(current=True).user.username in str(refusal)
+
+
+def test_a_guest_and_their_own_account_approve_once_between_them():
+    ann = UserFactory(groups=["managers"])
+    for _ in ROUNDS:
+        pending = runs.invoke(flows.double, {"amount": 100}).pending.get()
+        reviews.reassign(pending, [ann, guest := Guest(ann.email)], by=None)
+
+        outcomes = race(*(partial(reviews.answer, pending, by=by) for by in (ann, guest)))
+
+        assert [type(one) for one in refusals(outcomes)] == [AlreadyAnswered]
+        assert [one.status for one in winners(outcomes)] == ["open"] and pending.decisions.count() == 1
+
+
+def test_no_claim_outlasts_the_reassignment_or_the_change_that_it_raced():
+    ann, bob = UserFactory.create_batch(2, groups=["managers"])
+    heir, operator = UserFactory(), UserFactory(permissions=["change_pendingresponse"])
+    for _ in ROUNDS:
+        run = runs.invoke(flows.double, {"amount": 100})
+        pending = run.pending.get()
+
+        race(
+            partial(reviews.claim, pending, by=ann),
+            partial(reviews.answer, pending, by=bob, changes={"amount": 90}),
+            partial(access.reassign, operator, pending, heir),
+        )
+
+        now = run.pending.get()
+        assert now.claimed_by is None
+        assert reviews.waiting_for(heir if now == pending else ann).filter(pk=now.pk).exists()
