@@ -14,7 +14,7 @@ from typing import Any
 from asgiref.sync import sync_to_async
 from django.db.models import Model, QuerySet
 
-from agentflow.engine.commands import arguments, control, editing, forking, sending, starting
+from agentflow.engine.commands import arguments, control, editing, erasing, forking, sending, starting
 from agentflow.engine.execution.context import refuse_own_thread
 from agentflow.engine.tree import subjects
 from agentflow.engine.tree.transaction import Tree, locked
@@ -35,6 +35,7 @@ __all__ = [
     "astream",
     "cancel",
     "edit",
+    "erase",
     "fork",
     "incomplete",
     "invoke",
@@ -180,6 +181,31 @@ def fork(checkpoint: Checkpoint, changes: _Values | None = None, *, by: Any = No
     return _fresh(forked)
 
 
+def erase(run: Run, *, by: Any = None) -> Run:
+    """Removes all that an ended run holds, but for the record that it ran and of who decided. It cannot be reversed.
+
+    Its whole tree and family of forks go with it, and so do later runs that remember it. A repeat only finishes it.
+    """
+    return _erase(run, by, lambda _reached: None)
+
+
+def _erase(run: Run, by: Any, admit: Callable[[list[Run]], None]) -> Run:
+    """`admit` gets the top-level runs that are about to be erased, once they are locked, and raises to refuse."""
+    if not isinstance(run, Run):
+        raise InvalidState(f"runs.erase takes a Run, not {type(run).__name__}.", "run")
+    refuse_own_thread(run.graph, run.thread)
+    erasing.erase(run, arguments.actor(by), admit)
+    return _fresh(run)
+
+
+def _erased_with(run: Run) -> list[Run]:
+    return erasing.reach(run.root)
+
+
+def _has_undeleted_files(run: Run) -> bool:
+    return run.erased_at is not None and erasing.unfinished(run).exists()
+
+
 def stream(run: Run, *, after: int = 0, follow: bool = True) -> Iterator[Event]:
     """The run's events in order, its children's included, until it has ended, failed, is blocked or waits."""
     while True:
@@ -232,6 +258,8 @@ def _acting_on(run: Run, by: Any) -> Iterator[tuple[Tree, Run]]:
     refuse_own_thread(run.graph, run.thread)
     try:
         with locked(run, arguments.actor(by)) as found:
+            if found[0].root.erased_at:
+                raise Conflict(f"Run {run.pk} has been erased, so it cannot be forked, edited or changed.")
             yield found
     except _Misfit as error:
         raise Conflict(f"The run does not fit the code. {error}") from None

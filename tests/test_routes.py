@@ -52,6 +52,8 @@ GET          admin run/{run}/edit/                                      in   in 
 GET          admin run/{run}/fork/{checkpoint}/                         in   in    in    in     403    403    200*
 GET          admin run/{listening}/send/?name=delivered                 in   in    in    in     403    403    200
 POST         admin run/{run}/act/cancel/                                in   in    in    in     403    403    302!
+GET          admin run/{erasable}/erase/                                in   in    in    in     403    403    200
+POST         admin run/{erasable}/erase/                                in   in    in    in     403    403    302
 GET          admin run/{run}/history/                                   in   in    in    in     403    200    200
 POST         admin run/{run}/delete/                                    in   in    in    in     403    403    403
 GET          admin pendingresponse/                                     in   in    in    in     403    200*   200*
@@ -91,6 +93,7 @@ POST         api   runs/{failed}/retry/                                 403  403
 POST         api   runs/{run}/cancel/                                   403  403   403   403    403    403    200*!
 POST         api   runs/{failed}/release/                               403  403   403   403    403    403    200*!
 POST:changes api   runs/{run}/edit/                                     403  403   403   403    403    403    200!
+POST         api   runs/{erasable}/erase/                               403  403   403   403    403    403    200!
 GET          api   checkpoints/{checkpoint}/                            403  403   403   403    403    200*   200*
 POST         api   checkpoints/{checkpoint}/fork/                       403  403   403   403    403    403    201*!
 POST:message api   messages/                                            403  403   403   403    403    403    200*!

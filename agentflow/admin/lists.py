@@ -18,7 +18,7 @@ from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext
 
 from agentflow import access, runs, upkeep
-from agentflow.admin import controls, downloads, exporting, overview, run_page, sending, starting, travel
+from agentflow.admin import controls, downloads, erasing, exporting, overview, run_page, sending, starting, travel
 from agentflow.admin.alerts import alerts
 from agentflow.admin.common import find, name_of, thread_name, url
 from agentflow.display import words
@@ -146,6 +146,7 @@ class RunAdmin(ReadOnlyAdmin):
             "edit": ("<uuid:pk>/edit/", travel.edit),
             "fork": ("<uuid:pk>/fork/<uuid:at>/", travel.fork),
             "send": ("<uuid:pk>/send/", sending.send),
+            "erase": ("<uuid:pk>/erase/", erasing.erase),
             "act": ("<uuid:pk>/act/<slug:verb>/", controls.act),
         }
         guard = self.admin_site.admin_view

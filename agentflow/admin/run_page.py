@@ -10,7 +10,7 @@ from django.shortcuts import redirect
 from django.utils.translation import gettext as _
 from django.views.decorators.http import require_safe
 
-from agentflow import access
+from agentflow import access, runs
 from agentflow.admin import controls, limits, sending, timeline
 from agentflow.admin.alerts import alerts
 from agentflow.admin.common import find, name_of, needs, thread_name, url
@@ -45,7 +45,7 @@ def show(request: HttpRequest, pk: Any) -> HttpResponse:
     top_shower = Shower(request, run)
     activity = timeline.activity(story, Shower(request, run))
     is_paused = run.pending.filter(kind="interrupt").exists()
-    may_fork = access.may(request.user, "fork_run") and find_plan(run.graph) is not None
+    may_fork = access.may(request.user, "fork_run") and find_plan(run.graph) is not None and not run.erased_at
     verbs = controls.offered(run, is_paused=is_paused) if access.may(request.user, "change_run") else set()
     context = {
         **_heading(run),
@@ -68,6 +68,8 @@ def show(request: HttpRequest, pk: Any) -> HttpResponse:
         "is_paused": is_paused,
         "may_fork": may_fork,
         "may_edit": may_fork and _is_editable(run),
+        "may_erase": access.may(request.user, "delete_run") and (run.released or run.status in ENDED),
+        "has_undeleted_files": runs._has_undeleted_files(run),
         "is_gone": find_plan(run.graph) is None,
         "spend": _spend(run),
         "family": [(range(min(depth, 8)), twig, _point_name(twig.point)) for depth, twig in story.family],
@@ -152,7 +154,7 @@ def _is_editable(run: Run) -> bool:
 
 def _places(request: HttpRequest, run: Run, activity: list[timeline.Happening]) -> dict[str, Any]:
     """What the runs at the ends of the tree are doing, or waiting for."""
-    if run.status in ENDED:
+    if run.status in ENDED or run.erased_at:
         return {}
     ends = Run.objects.filter(root=run.pk, status__in=UNFINISHED)
     if run.phase == UNDO:  # it undoes its branches' steps too

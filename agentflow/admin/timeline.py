@@ -169,6 +169,8 @@ def _sentences(event: Event, data: dict[str, Any]) -> Iterator[str]:
         yield _("Answered “%s”") % data.get("decision", "")
     elif event.kind == "edited":
         yield _("Edited %s") % ", ".join(data.get("keys", ()))
+    elif event.kind == "erased":
+        yield _("Erased")
     elif event.kind == "retry":
         yield _("Attempt %(attempt)d failed: %(error)s") % {"attempt": event.attempt, "error": data.get("error", "")}
     else:

@@ -183,6 +183,9 @@ def _form_page(
     request: HttpRequest, base: Checkpoint, options: OptionsForm, attempt: Attempt, page: dict[str, Any]
 ) -> HttpResponse:
     plan, root = find_plan(base.run.graph, base.run.scope), page["root"]
+    if root.erased_at:
+        messages.error(request, _("This run has been erased, so it cannot be edited or forked."))
+        return redirect(url(request, "run_change", root.pk))
     if plan is None:
         messages.error(request, _("The code no longer has this workflow, so its runs cannot be edited or forked."))
         return redirect(url(request, "run_change", root.pk))

@@ -144,6 +144,8 @@ class Run(RunReceipt):
     about = CharField(help_text="The names of the rows that it is about.")
     created_at = Moment()
     ended_at = Moment(allow_null=True)
+    erased_at = Moment(allow_null=True)
+    erased_by = CharField(help_text="A username. Empty if the application erased it, or nobody has.")
 
 
 class HeadState(Object):

@@ -18,6 +18,7 @@ urlpatterns = [
     path("runs/<str:id>/cancel/", runs.Cancel.as_view(), name="api-cancel"),
     path("runs/<str:id>/release/", runs.Release.as_view(), name="api-release"),
     path("runs/<str:id>/edit/", runs.Edit.as_view(), name="api-edit"),
+    path("runs/<str:id>/erase/", runs.Erase.as_view(), name="api-erase"),
     path("checkpoints/<str:id>/", history.Checkpoint.as_view(), name="api-checkpoint"),
     path("checkpoints/<str:id>/fork/", history.Fork.as_view(), name="api-fork"),
     path("messages/", messages.Messages.as_view(), name="api-messages"),

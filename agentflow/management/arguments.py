@@ -52,6 +52,9 @@ def add_subcommands(parser: ArgumentParser) -> None:
     exporting.add_argument("--until", type=day_or_time, metavar="WHEN", help="the last day, or an ISO 8601 time")
     exporting.add_argument("--format", choices=list(export.FORMATS), default="csv", help="default: csv")
 
+    erase = add("erase", "Remove for good all that an ended run, its forks and the runs that remember it hold.")
+    erase.add_argument("run", type=run_id)
+
     prune = add("prune", "Delete old runs that have ended.")
     prune.add_argument("--older-than", type=days, required=True, metavar="DAYS", help="how long ago they ended")
     prune.add_argument("--keep-tags", type=count, default=0, metavar="N", help="keep each thread's newest N tags")

@@ -50,6 +50,7 @@ def run_details(run: Run) -> Iterator[str]:
         "Error": run.error,
         "Next": ", ".join(run.next),
         "Started": _time(run.created_at) + (f" by {run.started_by.get_username()}" if run.started_by else ""),
+        "Erased": run.erased_at and f"{_time(run.erased_at)} by {run.erased_by or 'the application'}",
         "Priority": run.priority,
         "Lane": run.lane,
         "Spent": run.spent and f"{run.spent.normalize():f}",

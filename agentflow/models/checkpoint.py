@@ -84,6 +84,8 @@ class Checkpoint(models.Model):
         return Delta.loads(self.delta).update
 
     def _plain_state(self) -> dict[str, Any]:
+        if self.run.erased_at:
+            return {}
         values = lineage.state_at(self.pk)
         if plan := find_plan(self.run.graph, self.run.scope):
             for key in plan.codec.stored.values():

@@ -65,6 +65,8 @@ class Memo(_Notes):
     """The effect that this visit undoes."""
     ending: dict[str, Any] = field(default_factory=dict)
     """While it undoes: the fields that the run ends with, and whether to "release" it. Each undo hands it on."""
+    undeleted: list[str] = field(default_factory=list)
+    """Of an erased run: the files whose bytes may still be in the storage."""
     once: dict[str, Any] = field(default_factory=dict)
     """Results of `ctx.once` in format 1. They are read, and never added to."""
 

@@ -10,7 +10,8 @@ from django.db.models.functions import Length
 from django.utils.translation import gettext_lazy as _
 
 from agentflow.graph.nodes import END
-from agentflow.models.base import LINK, Primary, new_id
+from agentflow.models.base import LINK, new_id
+from agentflow.models.deletion import Deleted, RunManager
 from agentflow.models.notes import Memo, Options
 from agentflow.models.pending import PendingResponse
 
@@ -80,6 +81,8 @@ class Run(models.Model):
     )
     priority = models.SmallIntegerField(_("priority"), default=0, db_default=0)
     lane = models.CharField(_("lane"), max_length=100, default="", db_default="")
+    erased_at = models.DateTimeField(_("erased"), null=True)
+    erased_by = models.TextField(_("erased by"), default="", db_default="")  # a username, or empty for the application
 
     # All the fields below are the engine's own, and may change in any release.
     about = models.TextField(_("about"), default="", db_default="")  # its first subjects' names, as at its start
@@ -133,13 +136,13 @@ class Run(models.Model):
     leased = models.BooleanField(default=False)
     token = models.IntegerField(default=0)  # raised by each claim and each takeover, to fence out the last owner
 
-    objects = Primary["Run"]()
+    objects = RunManager["Run"]()
 
     class Meta:
         verbose_name = _("run")
         verbose_name_plural = _("runs")
         base_manager_name = "objects"
-        default_permissions = ("add", "change", "view")
+        default_permissions = ("add", "change", "delete", "view")
         permissions = (
             ("fork_run", "Can edit and fork run"),
             ("view_secrets", "Can view the secrets of runs"),
@@ -195,6 +198,14 @@ class Run(models.Model):
 
     def __str__(self) -> str:
         return f"{self.graph} {self.thread} ({self.fork_label})"
+
+    def delete(self, using: Any = None, keep_parents: bool = False) -> Deleted:
+        """Deletes a top-level run with all that belongs to it."""
+        if self.pk is None:
+            raise ValueError("This run has already been deleted.")
+        deleted = Run.objects.filter(pk=self.pk).delete()
+        self.pk = None
+        return deleted
 
     @property
     def state(self) -> dict[str, Any]:

@@ -18,6 +18,8 @@ class Tag(models.Model):
     run = models.ForeignKey(Run, related_name="tags", **LINK)
     checkpoint = models.ForeignKey(Checkpoint, related_name="+", db_index=False, **LINK)
     created_at = models.DateTimeField(_("time"))
+    # The last of the later versions that were erased, and so left the thread. Their numbers are not given out again.
+    erased_up_to = models.IntegerField(null=True)
 
     objects = Primary["Tag"]()
 

@@ -18,6 +18,7 @@ EVERY_PERMISSION = [
     "add_run",
     "change_run",
     "fork_run",
+    "delete_run",
     "add_message",
     "change_pendingresponse",
     "answer_pendingresponse",

@@ -62,6 +62,8 @@ def good_request(operation):
         return {}, {"graph": "api_listening", "thread": runs.invoke(flows.listening).thread, "name": "news"}
     if verb in ("retry", "release"):
         run = runs.invoke(flows.fragile)
+    elif verb == "erase":
+        run = runs.cancel(waiting_payment())
     elif verb == "resume":
         run = runs.invoke(flows.nested)
     else:
@@ -87,7 +89,7 @@ def test_schemathesis_finds_no_server_error_and_no_mismatch(transactional_db, da
     with Server("gunicorn", database_url, settings="tests.settings", **host) as server:
         schema = schemathesis.openapi.from_url(f"{server.url}/schema/", timeout=60)
         operations = [found.ok() for found in schema.get_all_operations() if "/agentflow/" in found.ok().path]
-        assert len(operations) == 26
+        assert len(operations) == 27
         for operation in operations:
             path, body = good_request(operation)
             case = operation.Case(

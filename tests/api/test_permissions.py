@@ -54,6 +54,7 @@ CASES = [
     Case("POST", "runs/{paused}/resume/", FORK, {"update": {"blob": "AA=="}}),
     Case("POST", "runs/{waiting}/edit/", FORK, {"changes": {"amount": "1"}}),
     Case("POST", "checkpoints/{checkpoint}/fork/", FORK, success=201),
+    Case("POST", "runs/{ended}/erase/", ["superuser", "delete_run"]),
     Case("GET", "pending/", SIGNED_IN, outsider=200),
     Case("GET", "pending/{assigned}/", ["assignee"], others=404),
     Case("GET", "pending/{quoted}/files/{file}/", ["assignee"], others=404),
@@ -89,6 +90,7 @@ def ids(scoped, settings):
         "unassigned": runs.invoke(flows.survey).pending.get().pk,
         "paused": paused.pk,
         "child": paused.children.get().pk,
+        "ended": runs.cancel(waiting_payment()).pk,
         "failed": runs.invoke(flows.fragile).pk,
     }
 

@@ -12,7 +12,7 @@ from tests.support.factories import StaffFactory, UserFactory
 
 SECRET = "Oakline"
 GUEST = Guest("ann@supplier.example")
-OPERATOR = ["view_run", "add_run", "change_run", "fork_run", "add_message", "change_pendingresponse"]
+OPERATOR = ["delete_run", "view_run", "add_run", "change_run", "fork_run", "add_message", "change_pendingresponse"]
 
 
 class Purchase(TypedDict, total=False):
@@ -79,6 +79,7 @@ class Office:
             "failed": buy(0).pk,
             "ended": ended.pk,
             "fork": fork.pk,
+            "erasable": runs.cancel(buy()).pk,
             "tag": ended.tags.get().pk,
             "notice": Notice.objects.filter(pending=self.pending).first().pk,
         }

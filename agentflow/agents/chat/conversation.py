@@ -26,6 +26,7 @@ MOST_TURNS = 200
 _BUSY = gettext_lazy("Your last message is still being dealt with. Send this one when it has been answered.")
 _FINAL = gettext_lazy("A message that was sent cannot be changed. Send a new one.")
 _SETTLED = gettext_lazy("This has already been settled another way. Reload the chat to see how.")
+_ERASED = gettext_lazy("This message has been erased. Send a new one.")
 _STUCK = gettext_lazy("This chat cannot go on until someone has looked at it. Please start a new one.")
 
 
@@ -112,6 +113,8 @@ class Conversation:
         # The verb holds the thread's lock until this ends, so no turn can change between its check and its cancelling.
         with transaction.atomic(using=alias()):
             run = runs.start(self.graph, {"prompt": said.text}, **options)
+            if run.erased_at:
+                raise Refusal(409, _ERASED)
             # A deleted user's key can be given out again, and the agent would remember their words.
             others = Run.objects.filter(graph=self.graph, thread=self.thread, parent=None, released=False)
             if others.exclude(started_by=self.user.pk).exists():

@@ -9,6 +9,7 @@ from agentflow import access, models, runs
 from agentflow.api import inputs, outputs, paging, starting, values
 from agentflow.api.base import Route, View, find, require
 from agentflow.api.outputs import RunResult
+from agentflow.errors import Conflict
 from agentflow.graph.registry import find_plan
 from agentflow.models.planner import along_indexes
 
@@ -118,3 +119,18 @@ class Edit(View):
         changes = _typed(request, run, self.given.get("changes"))
         goto, keep_key = self.given.get("goto"), self.given["keep_key"]
         return result(request, runs.edit(run, changes, goto=goto, by=request.user, keep_key=keep_key))
+
+
+class Erase(View):
+    @Route("runs_erase", ("delete_run",), RunResult)
+    def post(self, request: Request, id: str) -> Response:
+        """Removes every value of an ended run, its children, its forks and the runs that remember it, for good.
+
+        What remains is that they ran, their outcomes, who decided, and who erased them. A repeat changes nothing.
+        """
+
+        def admit(reached: list[models.Run]) -> None:
+            if access.any_hidden(request.user, models.Run.objects.filter(pk__in=[one.pk for one in reached])):
+                raise Conflict("Erasing this run would also erase one that you may not see.")
+
+        return result(request, runs._erase(run_for(request, id), request.user, admit))

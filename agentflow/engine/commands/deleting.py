@@ -11,7 +11,7 @@ from django.db import transaction
 from django.db.models import QuerySet
 
 from agentflow.engine import db
-from agentflow.engine.commands.pruning import _TABLES, BATCH
+from agentflow.engine.commands.pruning import BATCH, TABLES
 from agentflow.engine.queue import broker
 from agentflow.engine.state import files
 from agentflow.engine.tree import effects, threads
@@ -47,7 +47,7 @@ def delete(*, runs: QuerySet[Run], **_others: Any) -> dict[str, int]:
         for batch in in_batches(sorted(roots, reverse=True)):
             effects.keep_for_good(batch)
             files.forget(batch)
-            for model, root in _TABLES:
+            for model, root in TABLES:
                 counts.update(QuerySet.delete(model.objects.filter(**{f"{root}__in": batch}))[1])
         for graph, thread in shared:
             _call_next(graph, thread)

@@ -25,7 +25,7 @@ from agentflow.models.start_key import StartKey
 from agentflow.models.subject import Subject
 
 BATCH = 200
-_TABLES: list[tuple[Any, str]] = [
+TABLES: list[tuple[Any, str]] = [
     (Decision, "pending__root"),
     (Assignee, "pending__root"),
     (PendingResponse, "root"),
@@ -67,7 +67,7 @@ def prune(before: datetime, keep_tags: int, *, dry_run: bool) -> Iterator[int]:
             else:
                 effects.keep_for_good(doomed)
                 files.forget(doomed)
-                for model, root in _TABLES:
+                for model, root in TABLES:
                     rows_of = model.objects.filter(**{f"{root}__in": doomed})
                     rows_of._raw_delete(rows_of.db)
         yield len(doomed)

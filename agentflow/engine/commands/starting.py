@@ -144,6 +144,8 @@ def _hash(parts: list[Any]) -> str:
 def _started_before(key: StartKey) -> Run | None:
     lock_thread("", key.key)
     first = StartKey.objects.select_related("run").filter(key=key.key).first()
+    if first and first.run.erased_at:  # there is no input left to compare
+        return first.run
     if first and first.request != key.request and not sealing.is_hash_of(first.run, first.request, key.request):
         raise Conflict(f"This idempotency key started run {first.run_id} with other input or thread. Use a new key.")
     return first.run if first else None

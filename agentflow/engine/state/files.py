@@ -44,10 +44,16 @@ def hold(root: UUID, files: Mapping[str, File]) -> None:
 
 def forget(roots: Collection[UUID]) -> None:
     """Ends these top-level runs' holds. Bytes that no other run holds go when the caller's transaction commits."""
+    if ids := let_go(roots):
+        transaction.on_commit(partial(delete_unheld, ids), using=alias())
+
+
+def let_go(roots: Collection[UUID]) -> list[str]:
+    """Only ends the holds. Returns the files' ids."""
     holds = FileHold.objects.filter(root__in=roots)
     if ids := sorted(set(holds.values_list("file", flat=True))):
         holds.delete()
-        transaction.on_commit(partial(_delete_unheld, ids), using=alias())
+    return ids
 
 
 def delete_leftovers() -> None:
@@ -59,7 +65,7 @@ def delete_leftovers() -> None:
         _, names = storage().listdir(folder_of(own))
     except FileNotFoundError:
         return
-    _delete_unheld([own + name for name in names if ID.fullmatch(own + name)])
+    delete_unheld([own + name for name in names if ID.fullmatch(own + name)])
 
 
 def without_ids(plain: Any, files: Iterable[str]) -> Any:
@@ -70,13 +76,17 @@ def without_ids(plain: Any, files: Iterable[str]) -> Any:
     return ID.sub(lambda found: "" if found[0] in ids else found[0], dumps(plain))
 
 
-def _delete_unheld(ids: list[str]) -> None:
-    held = _held(ids)
+def delete_unheld(ids: list[str]) -> list[str]:
+    """Returns those that it had to leave, since their lock was taken."""
+    held, left = _held(ids), []
     for id in ids:
         if id not in held:
             with db.writing():
-                if _is_free(id) and not _held([id]):
+                if not _is_free(id):
+                    left.append(id)
+                elif not _held([id]):
                     storage().delete(path_of(id))
+    return left
 
 
 def _is_free(id: str) -> bool:

@@ -14,7 +14,8 @@ from agentflow.models.run import BEGIN, UNFINISHED
 
 IN_LINE = "Waiting for the run ahead of it on its thread"
 _STANDING = f"""
-SELECT (SELECT version FROM agentflow_tag WHERE graph = %s AND thread = %s ORDER BY version DESC LIMIT 1),
+SELECT (SELECT COALESCE(erased_up_to, version) FROM agentflow_tag WHERE graph = %s AND thread = %s
+        ORDER BY version DESC LIMIT 1),
        (SELECT CASE WHEN status = 'queued' THEN id END FROM agentflow_run
         WHERE graph = %s AND thread = %s AND parent_id IS NULL AND NOT released AND status IN {UNFINISHED} AND id <> %s
         ORDER BY position LIMIT 1)"""
@@ -45,7 +46,7 @@ def leave(tree: Tree, *, release: bool) -> None:
     if release and run.head_id:
         place = {"graph": run.graph, "thread": run.thread, "version": (version or 0) + 1, "created_at": timezone.now()}
         outcome = {"outcome": run.status, "error": run.error, "reason": run.reason}
-        tree.insert(Tag, {**place, **outcome, "run_id": run.pk, "checkpoint_id": run.head_id})
+        tree.insert(Tag, {**place, **outcome, "run_id": run.pk, "checkpoint_id": run.head_id, "erased_up_to": None})
     if first:
         in_line = Run.objects.filter(pk=first, phase=BEGIN, due=None)
         if in_line.update(due=time.time(), reason=""):

@@ -78,10 +78,12 @@ class Command(BaseCommand):
             self._note(f"These are the newest {limit}. Raise --limit for more.")
 
     def _show(self, *, run: UUID, **_: Any) -> None:
-        found = Run.objects.filter(pk=run).first()
-        if found is None:
-            raise CommandError(f"No run has the id {run}. The list subcommand shows them.")
-        self._print(text.run_details(found))
+        self._print(text.run_details(_find(run)))
+
+    def _erase(self, *, run: UUID, **_: Any) -> None:
+        reached: list[Run] = []
+        runs._erase(_find(run), None, reached.extend)
+        self._print([f"Erased {one.pk}." for one in reached] or [f"Run {run} was already erased."])
 
     def _graph(self, *, graph: str, format: str, **_: Any) -> None:
         found = get_graph(graph)
@@ -135,6 +137,12 @@ class Command(BaseCommand):
     def _note(self, line: str) -> None:
         """For the person watching, so apart from the output that a script reads."""
         self.stderr.write(line, style_func=str)
+
+
+def _find(run: UUID) -> Run:
+    if found := Run.objects.filter(pk=run).first():
+        return found
+    raise CommandError(f"No run has the id {run}. The list subcommand shows them.")
 
 
 def _runs(number: int) -> str:
