@@ -37,7 +37,10 @@ def test_a_run_carries_the_models_public_names(api):
         "started_by": "alice",
         "priority": 0,
         "lane": "",
+        "about": str(run.state["account"]),
         "ended_at": None,
+        "erased_at": None,
+        "erased_by": "",
         "next": ["pay"],
         "state": {
             "account": run.state["account"].pk,
