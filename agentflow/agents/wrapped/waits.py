@@ -9,7 +9,7 @@ from typing import Any
 
 from typing_extensions import TypedDict
 
-from agentflow import END, START, Answer, Graph, InvalidGraph, MissingInput, Review, Wait
+from agentflow import END, START, Answer, File, Graph, InvalidGraph, MissingInput, Review, Wait
 from agentflow.agents.messages import Call
 from agentflow.agents.wrapped import storing
 from agentflow.agents.wrapped.deciding import plain
@@ -41,12 +41,16 @@ def deferrals(tools: Iterable[str]) -> Subgraph:
 def approvals(spec: Spec, tools: Mapping[str, Known]) -> Subgraph:
     stored = Codec(_state(**spec.keys)).stored
     shared = {name: kind for name, kind in spec.keys.items() if name in stored}
-    graph = Graph("approval", _state(**shared))
+    files = _attachments(spec.review, *spec.reviews.values())
+    graph = Graph("approval", _state(**shared, **files))
     names = _usable([*(name for name, tool in tools.items() if not tool.is_external), *spec.reviews])
     for name in [*names, OTHER]:
         tool = tools.get(name, Known())
         is_meant = name in spec.reviews or tool.asks
-        inner, options = _approval(name, spec.reviews.get(name) or spec.review, tool.types, shared, is_meant=is_meant)
+        review = spec.reviews.get(name) or spec.review
+        # A tool found at run time may have a parameter of that name, and a review must be able to name it.
+        keys = shared if tool.types is None else shared | _attachments(review)
+        inner, options = _approval(name, review, tool.types, keys, is_meant=is_meant)
         graph.add(name, inner, **options)
         graph.edge(name, "ask again")
     graph.route(START, lambda _next: name if (name := _next["call"]["name"]) in names else OTHER, [*names, OTHER])
@@ -54,7 +58,13 @@ def approvals(spec: Spec, tools: Mapping[str, Known]) -> Subgraph:
     # never asked still guards the keys that it reads, so no edit or fork can change them under the approval.
     graph.add("ask again", Review("Decided", when=lambda state: False))
     graph.edge("ask again", END)
-    return graph, _passing(*shared)
+    return graph, _passing(*shared, *files)
+
+
+def _attachments(*reviews: Review | None) -> dict[str, Any]:
+    """The key of the prompt's files, if a review reads it. One that edits it means a tool's parameter."""
+    is_read = any("attachments" in keys_read(review) - {*review.edit} for review in reviews if review)
+    return {"attachments": list[File]} if is_read else {}
 
 
 def _approval(

@@ -8,10 +8,12 @@ from django.core.files.uploadedfile import SimpleUploadedFile
 from pydantic_ai import Agent, BinaryContent, RunContext, Tool
 from pydantic_ai.messages import UserPromptPart
 
-from agentflow import Budget, reviews, runs
+from agentflow import Budget, Review, reviews, runs
 from agentflow.models import Checkpoint
 from tests.agents.scripts import Script, call
 from tests.agents.wrapped.helpers import answer, booked, pay, wrap
+from tests.inbox.reading import read
+from tests.support.factories import UserFactory
 
 pytestmark = pytest.mark.django_db
 PHOTO = b"\x89PNG, torn" * 30_000
@@ -95,3 +97,22 @@ def test_dependencies_may_take_the_files_which_cannot_change_under_an_approval()
     assert answer(run) == "Paid."
     approved = next(one for one in run.history() if one.node == "approval")
     assert (runs.advance(runs.fork(approved, {"attachments": [photo()]})).status, booked()) == ("blocked", [2])
+
+
+@pytest.mark.parametrize("count", [0, 1])
+def test_a_review_shows_the_files_that_the_model_saw(client, count):
+    def mail(attachments: list[str]) -> str:
+        return "Sent."
+
+    model = Script(call("pay", amount=5), call("mail", attachments=["a.pdf"]), "Paid.")
+    review = Review("Go on?", show=["attachments"], assign="managers")
+    graph = wrap(Agent(model, tools=[pay, mail]), approval={"pay": review, "mail": review})
+    run = runs.invoke(graph, {"prompt": "Look.", **({"attachments": [photo()]} if count else {})})
+    client.force_login(UserFactory(groups=["managers"]))
+    links = read(client, f"/agentflow/inbox/{run.pending.get().pk}/").links()
+    assert [client.get(link).getvalue() for link in links if "/files/" in link] == [PHOTO] * count
+
+    reviews.answer(run.pending.get(), by=None)
+    assert runs.advance(run).pending.get().values == {"attachments": ["a.pdf"]}
+    reviews.answer(run.pending.get(), by=None)
+    assert (answer(runs.advance(run)), booked(), len(prompts(model))) == ("Paid.", [5], 1 + 2 * count)
