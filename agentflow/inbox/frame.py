@@ -9,11 +9,12 @@ from urllib.parse import unquote, urlsplit
 from django.conf import global_settings, settings
 from django.contrib.auth.views import redirect_to_login
 from django.core.exceptions import PermissionDenied
-from django.http import HttpRequest, HttpResponse
+from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import resolve_url
 from django.template.response import TemplateResponse
 from django.urls import NoReverseMatch, Resolver404, get_script_prefix, resolve
 from django.utils.translation import get_language
+from django.utils.translation import gettext as _
 from django.views.decorators.cache import never_cache
 from django.views.decorators.csrf import csrf_protect
 
@@ -45,7 +46,10 @@ def for_users(view: Callable[..., HttpResponse]) -> Callable[..., HttpResponse]:
             return redirect_to_login(request.get_full_path(), _login_url(request))
         if not request.user.is_active:
             raise PermissionDenied
-        return view(request, **arguments)
+        try:
+            return view(request, **arguments)
+        except Http404:  # links are posted in channels and forwarded, and opened under another account
+            return render(request, "agentflow/missing.html", {"title": _("This is not in your inbox")}, status=404)
 
     guarded.login_required = False  # type: ignore[attr-defined]  # LoginRequiredMiddleware may pick a dead login
     return never_cache(csrf_protect(guarded))

@@ -114,6 +114,8 @@ def test_the_inbox_and_the_guests_pages(site, page, audit, settings):
     follow(page, "Back to the inbox")
     page.get_by_role("link", name="Decided").click()
     audit("decided")
+    page.goto(f"{inbox}{office.pending.pk}/")
+    audit("not yours")
 
     page.context.clear_cookies()
     referrers = []

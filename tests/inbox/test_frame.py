@@ -4,13 +4,14 @@ import json
 import os
 import subprocess
 import sys
+from uuid import uuid4
 
 import pytest
 
 from agentflow import runs
 from agentflow.models.decision import Decision
 from tests.inbox.flows import refunds
-from tests.inbox.reading import read
+from tests.inbox.reading import Page, read
 from tests.support.cluster import django_env
 from tests.support.factories import UserFactory
 from tests.support.processes import ROOT
@@ -110,3 +111,12 @@ def test_the_inbox_works_where_neither_the_admin_nor_messages_are_installed(tran
     env = {**os.environ, **django_env(database_url), "TEST_SETTINGS": json.dumps(host)}
     subprocess.run([sys.executable, "-c", WITHOUT_THE_ADMIN], env=env, cwd=ROOT, check=True, timeout=300)
     assert Decision.objects.get().decision == "approve"
+
+
+@pytest.mark.parametrize("rest", ["", "reassign/", "files/0/"])
+def test_a_link_to_someone_elses_review_is_explained_and_looks_like_one_to_none(client, db, rest):
+    pending = runs.invoke(refunds(), {"amount": 5}).pending.get()
+    client.force_login(UserFactory(username="pat"))
+    theirs, none = (client.get(f"{INBOX}{pk}/{rest}") for pk in (pending.pk, uuid4()))
+    assert (theirs.status_code, none.status_code) == (404, 404)
+    assert "You are signed in as pat. It was not put to that account" in Page(theirs).text() == Page(none).text()

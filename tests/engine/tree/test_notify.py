@@ -170,6 +170,8 @@ def test_the_how_tos_function_posts_an_escaped_title_until_the_webhook_takes_it(
         title = "R&D <!channel>\n<https://evil.example|Approve> *now*"
         pending = runs.invoke(flow(node("ok", Review("{text}", assign="managers"))), {"text": title}).pending.get()
         drain(advance=30)
+        reviews.reassign(pending, Guest("ann@supplier.example"), by=None)  # which is not for the channel
+        drain()
         reviews.answer(pending, by=None)
         drain()
         server.shutdown()
