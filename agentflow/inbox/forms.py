@@ -44,18 +44,24 @@ class GeneratedAnswer:
     """The changes that come with an answer, from fields made for the review's `edit` keys."""
 
     def __init__(self, request: HttpRequest, codec: Codec, names: list[str], values: Mapping[str, Any]) -> None:
-        self._form, self._values = StateForm(request, codec, names, values), values
+        self._form = StateForm(request, codec, names, values)
         self.form: forms.BaseForm = self._form
         self.readable = [name for name, one in self.form.fields.items() if getattr(one, "is_readable", False)]
+        self.blanks: dict[str, None] = {}
+        """Leaving an optional question blank answers it."""
+        for name, field in self.form.fields.items():
+            if name in values:
+                continue
+            if isinstance(field, ValueField) and field.is_nullable:
+                self.blanks[name] = None
+            else:
+                field.help_text = f"{_('Required to approve.')} {field.help_text}".strip()
 
     def changes(self, *, approving: bool) -> dict[str, Any] | None:
         """None if a field is wrong."""
         if not self.form.is_valid():
             return None
-        optional = [name for name, one in self.form.fields.items() if isinstance(one, ValueField) and one.is_nullable]
-        # Leaving an optional question blank answers it.
-        blank = {name: None for name in optional if approving and name not in self._values}
-        return blank | self._form.changes()
+        return (self.blanks if approving else {}) | self._form.changes()
 
 
 class CustomAnswer:

@@ -10,7 +10,7 @@ import pytest
 from django.contrib.auth.models import Group
 from pydantic import BaseModel, Field
 
-from agentflow import Ref
+from agentflow import File, Ref
 from tests.inbox.flows import ask
 from tests.inbox.reading import Page, read, typed
 from tests.support.factories import StaffFactory
@@ -139,3 +139,14 @@ def test_a_ref_field_names_other_rows_only_to_those_who_may_list_them(client, db
     assert "does not exist" in Page(approve(client, url, "999999")).text()
     approve(client, url, str(other.pk))
     assert pending.decisions.get().changes == {"it": other}
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value", "is_required"),
+    [(str, (), True), (list[File], (), True), (list[File], ([],), False), (list[File] | None, (), False)],
+)
+def test_a_field_says_beforehand_whether_approving_needs_it(client, manager, annotation, value, is_required):
+    pending, url = question(annotation, *value)
+    assert ("Required to approve." in read(client, url).text()) == is_required
+    approve(client, url)
+    assert pending.decisions.exists() != is_required
