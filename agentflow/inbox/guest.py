@@ -103,7 +103,7 @@ def file(request: HttpRequest, invitation: Invitation, id: str) -> HttpResponseB
 
 def _closed(request: HttpRequest, **more: Any) -> HttpResponse:
     title = _("Your answer was not recorded") if request.method == "POST" else _("This review is closed")
-    text = _("It was decided, changed or handed to someone else. If you are needed again, you will get a new link.")
+    text = _("It no longer waits for your answer. If you are needed again, you will get a new link.")
     return _note(request, title, text, status=410, **more)
 
 
