@@ -80,6 +80,12 @@ def _editor(request: HttpRequest, pending: PendingResponse) -> GeneratedAnswer |
     return GeneratedAnswer(request, plan.codec, terms.edit, values)
 
 
+def left_blank(request: HttpRequest, pending: PendingResponse) -> dict[str, None]:
+    """The changes of an approval on the review's own page, with no field touched."""
+    editor = _editor(request, pending)
+    return editor.blanks if isinstance(editor, GeneratedAnswer) else {}
+
+
 def undone_by_rejecting(questions: list[PendingResponse]) -> dict[UUID, list[undoing.Step]]:
     ending = [pending for pending in questions if _rejecting_ends_the_run(pending)]
     steps = undoing.steps_of_each(pending.root for pending in ending)

@@ -86,7 +86,8 @@ class ReassignForm(forms.Form):
 
     def clean(self) -> None:
         if not self.errors and not self.chosen():
-            raise ValidationError(_("Choose at least one person or group."))
+            has_groups = "groups" in self.fields
+            raise ValidationError(_("Choose at least one person or group.") if has_groups else _("Name someone."))
 
     def chosen(self) -> list[Any]:
         return [one for name in ("people", "guests", "groups") for one in self.cleaned_data.get(name, ())]

@@ -50,7 +50,7 @@ def together(request: HttpRequest) -> HttpResponse:
     if not comment.is_valid():
         return _page(request, listed, ticked, comment, _("Nothing was decided. Please correct the comment."))
     found, text = _own(request.user, ticked), comment.cleaned_data["comment"]
-    results = [_answer(request.user, found.get(pk), decision, text) for pk in ticked]
+    results = [_answer(request, found.get(pk), decision, text) for pk in ticked]
     refused = [one for one in results if one.verdict is None]
     summary = ngettext(
         "%(done)d of %(all)d answer is recorded", "%(done)d of %(all)d answers are recorded", len(ticked)
@@ -117,13 +117,16 @@ def _page(
     return frame.render(request, "agentflow/together.html", context, status)
 
 
-def _answer(user: Any, pending: PendingResponse | None, decision: str, comment: str) -> Result:
+def _answer(request: HttpRequest, pending: PendingResponse | None, decision: str, comment: str) -> Result:
+    user = request.user
     if pending is None or not pending.bulk:
         return _refusals(user, [pending])[0]
     try:
-        recorded = reviews.answer(pending, decision, by=user, comment=comment)
+        changes = answering.left_blank(request, pending) if decision == "approve" else {}
+        recorded = reviews.answer(pending, decision, by=user, changes=changes, comment=comment)
     except InvalidAnswer as error:
-        return Result(pending, str(error))
+        labelled = {key if key == "__all__" else words.label(key): reasons for key, reasons in error.fields.items()}
+        return Result(pending, str(InvalidAnswer(labelled)))
     except AgentflowError as error:
         pending.refresh_from_db()
         if made := answering.standing_answer(pending, user):

@@ -150,3 +150,13 @@ def test_a_field_says_beforehand_whether_approving_needs_it(client, manager, ann
     assert ("Required to approve." in read(client, url).text()) == is_required
     approve(client, url)
     assert pending.decisions.exists() != is_required
+
+
+@pytest.mark.parametrize(
+    ("annotation", "said", "changes"),
+    [(File | None, "1 of 1", [{"signed_copy": None}]), (File, "Signed copy: This must be filled in", [])],
+)
+def test_a_blank_field_counts_the_same_when_deciding_together(client, manager, annotation, said, changes):
+    pending = ask(TypedDict("State", {"signed_copy": annotation}, total=False), {}, edit=["signed_copy"], bulk=True)
+    assert said in Page(client.post("/agentflow/inbox/together/", {"id": pending.pk, "decision": "approve"})).text()
+    assert [made.changes for made in pending.decisions.all()] == changes

@@ -3,7 +3,7 @@
 import pytest
 from django.core.files.uploadedfile import SimpleUploadedFile
 
-from agentflow import reviews
+from agentflow import reviews, runs
 from tests.inbox.office import GUEST, buy, keep_files_in_memory, purchases
 from tests.inbox.reading import Page, read, typed
 from tests.inbox.test_review import url
@@ -50,3 +50,11 @@ def test_a_lost_race_names_the_file_that_was_not_taken(client, manager, colleagu
 def test_files_open_from_the_page_of_several(client, manager, pending):
     [download] = [link for link in read(client, "/agentflow/inbox/together/", id=pending.pk).links() if "files" in link]
     assert client.get(download).getvalue() == b"Oakline's prices"
+
+
+def test_a_guest_whose_run_was_cancelled_is_not_told_that_it_was_decided(client, pending):
+    link = reviews.link(pending, GUEST)
+    stale = read(client, link)
+    runs.cancel(pending.run)
+    text = Page(client.post(link, typed(stale, signed(), decision="approve"))).text()
+    assert "It no longer waits for your answer." in text and "signed.pdf" in text

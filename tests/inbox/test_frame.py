@@ -120,3 +120,9 @@ def test_a_link_to_someone_elses_review_is_explained_and_looks_like_one_to_none(
     theirs, none = (client.get(f"{INBOX}{pk}/{rest}") for pk in (pending.pk, uuid4()))
     assert (theirs.status_code, none.status_code) == (404, 404)
     assert "You are signed in as pat. It was not put to that account" in Page(theirs).text() == Page(none).text()
+
+
+def test_a_delegate_is_not_told_to_choose_a_group_that_the_page_lacks(client, db):
+    pending = runs.invoke(refunds(delegate=True), {"amount": 5}).pending.get()
+    client.force_login(UserFactory(groups=["managers"]))
+    assert "Name someone." in Page(client.post(f"{INBOX}{pending.pk}/reassign/", {"people": " "})).text()
