@@ -23,6 +23,7 @@ class StateForm(forms.Form):
 
     def __init__(self, request: HttpRequest, codec: Codec, names: Iterable[str], values: Mapping[str, Any]) -> None:
         super().__init__(request.POST if request.method == "POST" else None, request.FILES or None, prefix=PREFIX)
+        _keep_from_error_reports(request, codec)
         self.left_out = []
         for name in names:
             value = values.get(name)
@@ -68,6 +69,7 @@ class CustomAnswer:
     """The same, from a review's own `form`. `reviews.answer` runs that form, so it is given what was typed."""
 
     def __init__(self, request: HttpRequest, codec: Codec, form_class: Any, values: Mapping[str, Any]) -> None:
+        _keep_from_error_reports(request, codec)
         data = None
         if request.method == "POST":
             data = request.POST.copy()
@@ -101,6 +103,12 @@ class CustomAnswer:
                 untouched.add(tidy(field.initial).replace("\n", ""))
             return tidy(field.data) not in untouched
         return field.name in self.form.changed_data
+
+
+def _keep_from_error_reports(request: HttpRequest, codec: Codec) -> None:
+    """Django's mail to ADMINS lists what was posted. This is what `sensitive_post_parameters()` sets."""
+    if codec.secrets:
+        vars(request)["sensitive_post_parameters"] = "__ALL__"
 
 
 def report(form: forms.BaseForm, name: str, message: str) -> None:
