@@ -114,7 +114,7 @@ def test_the_inbox_and_the_guests_pages(site, page, audit, settings):
     follow(page, "Back to the inbox")
     page.get_by_role("link", name="Decided").click()
     audit("decided")
-    page.goto(f"{inbox}{office.pending.pk}/")
+    assert page.goto(f"{inbox}{office.ids['run']}/").status == 404
     audit("not yours")
 
     page.context.clear_cookies()
