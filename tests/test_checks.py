@@ -31,6 +31,13 @@ def ids(**options):
     return [message.id.removeprefix("agentflow.") for message in findings(**options)]
 
 
+@pytest.fixture(autouse=True)
+def no_secrets(monkeypatch):
+    """Or each setting without KEYS would also be warned about."""
+    for name in [name for name, graph in checks.GRAPHS.items() if graph._plan.secrets]:
+        monkeypatch.delitem(checks.GRAPHS, name)
+
+
 @pytest.fixture
 def databases(monkeypatch):
     return lambda **aliases: monkeypatch.setattr(checks, "connections", ConnectionHandler(aliases))

@@ -18,7 +18,8 @@ def send(account: str, amount: Decimal, *, idempotency_key: str) -> str:
     )
     GatewayTransfer.objects.filter(pk=transfer.pk).update(requests=F("requests") + 1)
     if (transfer.account, transfer.amount) != (account, amount):
-        raise ValueError(f"This key has already sent ${transfer.amount:,.2f} to {transfer.account}.")
+        # A run stores its error's text in the open, so this leaves the account out.
+        raise ValueError(f"This key has already sent ${transfer.amount:,.2f}, as {transfer}.")
     if transfer.requests < LOST_REPLIES:
         raise TimeoutError("The gateway did not answer.")
     return str(transfer)

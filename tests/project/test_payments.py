@@ -2,6 +2,7 @@ from datetime import timedelta
 from decimal import Decimal
 
 import pytest
+from django.urls import reverse
 
 from agentflow import InvalidAnswer, NotAllowed, reviews, runs
 from agentflow.testing import drain
@@ -9,6 +10,7 @@ from project.payments import gateway
 from project.payments.flows import GATEWAY_RATE, ONE_FOR_EACH_PAYEE, payment
 from project.payments.models import GatewayTransfer, Invoice, Payment
 from tests.engine.queue.test_limits import occupy
+from tests.secret_state.helpers import IBAN, tables_with
 from tests.support.factories import StaffFactory
 from tests.support.kit import after, decide
 
@@ -20,8 +22,10 @@ def managers():
     return StaffFactory.create_batch(2, groups=["managers"])
 
 
-def ask_to_pay(amount, by=None, account="A1"):
-    invoice = Invoice.objects.create(supplier="Oak", email="oak@example.com", account=account, amount=Decimal(amount))
+def ask_to_pay(amount, by=None, account="A1", supplier="Oak"):
+    invoice = Invoice.objects.create(
+        supplier=supplier, email="oak@example.com", account=account, amount=Decimal(amount)
+    )
     return runs.invoke(payment, {"invoice": invoice}, by=by)
 
 
@@ -155,7 +159,7 @@ def test_an_edit_that_keeps_the_key_is_approved_again_and_pays_once(failed_after
     [
         (lambda run: runs.fork(after(run, "validate")), "another run"),
         (lambda run: runs.retry(runs.edit(run, {"supplier": "Oak Ltd"})), "another run"),
-        (lambda run: runs.retry(runs.edit(run, {"amount": 9}, keep_key=True)), "already sent $10.00 to A1"),
+        (lambda run: runs.retry(runs.edit(run, {"amount": 9}, keep_key=True)), "already sent $10.00, as TR-"),
     ],
     ids=["fork", "new key", "other amount"],
 )
@@ -165,10 +169,18 @@ def test_no_other_mending_pays_twice_or_records_what_was_not_paid(failed_after_p
     assert (len(transfers()), Payment.objects.count()) == (1, 0)
 
 
+def test_the_account_is_shown_to_its_approvers_and_is_in_none_of_agentflows_tables(managers, client):
+    run = ask_to_pay("10", account=IBAN)
+    client.force_login(managers[0])
+    assert IBAN in client.get(reverse("agentflow:review", args=[run.pending.get().pk])).text
+    assert sit_out_retries(decide(run, by=managers[0])) == "completed"
+    assert set(tables_with()) == {"payments_invoice", "payments_gatewaytransfer"}
+
+
 def test_a_payment_waits_for_another_to_its_payee_and_for_the_gateways_rate(managers):
-    elsewhere = occupy(ONE_FOR_EACH_PAYEE, account="A1")
+    elsewhere = occupy(ONE_FOR_EACH_PAYEE, supplier="Oak")
     same = decide(ask_to_pay("10"), by=managers[0])
-    decide(ask_to_pay("20", account="B2"), by=managers[0])
+    decide(ask_to_pay("20", account="B2", supplier="Elm"), by=managers[0])
     assert (same.reason, transfers()) == (
         "Waiting for the limit transfer_payee (1 at once for each key)",
         [("B2", 20, 1)],
