@@ -1,6 +1,5 @@
 """Edits and forks. A preview calls the verb and rolls back, and a confirmation is kept only if it matches that."""
 
-import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +11,7 @@ from django.db import transaction
 from django.db.models import Count, Min, Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
+from django.utils.crypto import salted_hmac
 from django.utils.translation import gettext_lazy as _
 from django.views.decorators.http import require_http_methods
 
@@ -30,9 +30,9 @@ from agentflow.graph.registry import find_plan
 from agentflow.inbox import sites, undoing
 from agentflow.inbox.forms import StateForm, report
 from agentflow.inbox.showing import Shower, public
-from agentflow.models import Checkpoint, Run
+from agentflow.models import Checkpoint, Run, masking
 from agentflow.models.base import alias
-from agentflow.models.run import ENDED, ENTER, JOIN, RETURN, UNDO, UNFINISHED
+from agentflow.models.run import ENDED, ENTER, JOIN, NEEDS_FORMAT_2, RETURN, UNDO, UNFINISHED
 
 
 class OptionsForm(forms.Form):
@@ -72,7 +72,9 @@ class Preview:
 
     @property
     def seal(self) -> str:
-        return hashlib.sha256(dumps(vars(self)).encode()).hexdigest()
+        # No two encryptions are alike, and a plain hash of a secret would confirm a guess.
+        told = dumps({**vars(self), "before": masking.opened(self.before), "after": masking.opened(self.after)})
+        return salted_hmac("agentflow.preview", told, algorithm="sha256").hexdigest()
 
 
 Attempt = Callable[[dict[str, Any], dict[str, Any]], tuple[Run, Preview]]
@@ -114,7 +116,7 @@ def edit(request: HttpRequest, pk: UUID) -> HttpResponse:
 
 def _is_attempted(run: Run, plan: Plan) -> bool:
     node = plan.nodes.get(run.node) if run.phase == ENTER and run.status not in ENDED else None
-    has_results = run.version != run._version or run._memo.once  # a step that stopped to ask has failed no attempt
+    has_results = run.version & NEEDS_FORMAT_2 or run._memo.once  # a step that stopped to ask has failed no attempt
     return bool(node and node.kind == "step" and (run.attempt or has_results))
 
 
@@ -189,7 +191,8 @@ def _form_page(
     if plan is None:
         messages.error(request, _("The code no longer has this workflow, so its runs cannot be edited or forked."))
         return redirect(url(request, "run_change", root.pk))
-    form, preview = StateForm(request, plan.codec, public(plan.codec.stored), base._plain_state()), None
+    present = masking.for_reader(root.graph, base._plain_state(), lambda: access.reads_secrets(request.user))
+    form, preview = StateForm(request, plan.codec, public(plan.codec.stored), present), None
     instead = None
     if form.is_valid() and options.is_valid():
         try:

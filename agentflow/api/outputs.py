@@ -6,16 +6,45 @@ from typing import Any
 from rest_framework.serializers import BooleanField, CharField, FloatField, IntegerField, ListField, UUIDField
 from rest_framework.serializers import Serializer as BaseSerializer
 
-from agentflow import models
+from agentflow import access, models
 from agentflow.api.fields import Amount, Choice, Json, Moment, Object, Username
 from agentflow.graph.plan import Plan
 from agentflow.graph.registry import find_plan
+from agentflow.models import masking
 
 _RUN_STATUS = ("RunStatus", models.Run.Status.values)
 
 
 class Output(BaseSerializer[Any]):
     pass
+
+
+class Values(Object):
+    """State keys and their values. Secrets are masked, unless the context has a request whose user may see them."""
+
+    def shown(self, graph: str, values: dict[str, Any], pending: Any = None) -> dict[str, Any]:
+        request = self.context.get("request")
+        return masking.for_reader(graph, values, lambda: bool(request and access.reads_secrets(request.user, pending)))
+
+
+class Changes(Values):
+    def to_representation(self, value: Any) -> dict[str, Any]:
+        return self.shown(value.pending.graph, value._plain_changes(), value.pending)
+
+
+class Shown(Values):
+    def to_representation(self, value: models.PendingResponse) -> dict[str, Any]:
+        return self.shown(value.graph, value._plain_values(), value)
+
+
+class Update(Values):
+    def to_representation(self, value: models.Checkpoint) -> dict[str, Any]:
+        return self.shown(self.context.get("graph") or value.run.graph, value._plain_update())
+
+
+class State(Values):
+    def to_representation(self, value: models.Checkpoint) -> dict[str, Any]:
+        return self.shown(value.run.graph, value._plain_state())
 
 
 class Error(Output):
@@ -64,7 +93,7 @@ class Decision(Output):
     )
     is_guest = BooleanField()
     decision = CharField()
-    changes = Object(source="_plain_changes")
+    changes = Changes(source="*")
     comment = CharField()
     created_at = Moment()
 
@@ -91,7 +120,7 @@ class PendingResponse(Question):
     graph = CharField(source="run.graph")
     thread = CharField(source="run.thread")
     description = CharField()
-    values = Object(source="_plain_values", help_text="What the reviewer is shown, frozen when it was asked.")
+    values = Shown(source="*", help_text="What the reviewer is shown, frozen when it was asked.")
     schema = ChangesSchema(
         source="*", allow_null=True, help_text="The JSON Schema of `changes`. Null if the graph's code is gone."
     )
@@ -148,9 +177,9 @@ class Run(RunReceipt):
     erased_by = CharField(help_text="A username. Empty if the application erased it, or nobody has.")
 
 
-class HeadState(Object):
+class HeadState(Values):
     def to_representation(self, value: models.Run) -> dict[str, Any]:
-        return value.head._plain_state() if value.head else {}
+        return self.shown(value.graph, value.head._plain_state()) if value.head else {}
 
 
 class Ids(ListField):
@@ -188,13 +217,13 @@ class Checkpoint(Output):
     node = CharField()
     path = CharField()
     next = ListField(child=CharField())
-    update = Object(source="_plain_update")  # type: ignore[assignment]
+    update = Update(source="*")  # type: ignore[assignment]
     created_at = Moment()
     duration = FloatField(source="seconds", help_text="In seconds.")
 
 
 class CheckpointDetail(Checkpoint):
-    state = Object(source="_plain_state")
+    state = State(source="*")
 
 
 class Tag(Output):
@@ -208,6 +237,11 @@ class Tag(Output):
     created_at = Moment()
 
 
+class Data(Json):
+    def to_representation(self, value: Any) -> Any:
+        return value._revealed if self.context.get("reads_secrets") else value.data
+
+
 class Event(Output):
     seq = IntegerField()
     run = UUIDField(source="run_id")
@@ -216,7 +250,7 @@ class Event(Output):
     path = CharField()
     attempt = IntegerField()
     type = CharField()
-    data = Json(allow_null=True)  # type: ignore[assignment]
+    data = Data(source="*", allow_null=True)  # type: ignore[assignment]
     created_at = Moment()
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, NoReturn, TypeAlias, TypeVar
 
 from pydantic import ValidationError
 
-from agentflow.errors import UnreadableSecret
+from agentflow.errors import InvalidGraph, UnreadableSecret
 from agentflow.graph.plain import dumps_exact, loads
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ class SecretMarker:
     """The codec takes it off a key's type, so pydantic meets it only where it would protect nothing."""
 
     def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> NoReturn:
-        raise TypeError("Secret[...] goes around the whole type of a state key, as in Secret[list[str] | None]")
+        raise InvalidGraph("Secret[...] goes around the whole type of a state key, as in Secret[list[str] | None]")
 
 
 Secret: TypeAlias = Annotated[T, SecretMarker()]

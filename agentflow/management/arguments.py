@@ -55,6 +55,8 @@ def add_subcommands(parser: ArgumentParser) -> None:
     erase = add("erase", "Remove for good all that an ended run, its forks and the runs that remember it hold.")
     erase.add_argument("run", type=run_id)
 
+    add("rekey", "Wrap every data key with the first of KEYS, so that the others can go.")
+
     prune = add("prune", "Delete old runs that have ended.")
     prune.add_argument("--older-than", type=days, required=True, metavar="DAYS", help="how long ago they ended")
     prune.add_argument("--keep-tags", type=count, default=0, metavar="N", help="keep each thread's newest N tags")

@@ -7,8 +7,9 @@ from typing import Any
 from django.utils import timezone
 
 from agentflow import access
-from agentflow.graph.codec import dumps
-from agentflow.models import Checkpoint, PendingResponse, Run
+from agentflow.graph.codec import dumps, loads
+from agentflow.graph.secret import MASK, is_sealed
+from agentflow.models import Checkpoint, PendingResponse, Run, masking
 from agentflow.models.event import Event
 from agentflow.models.message import Message
 
@@ -58,7 +59,7 @@ def run_details(run: Run) -> Iterator[str]:
     yield from table([(name, value) for name, value in facts.items() if value])
     if run.status == "failed" and run.traceback:
         yield from ("", *run.traceback.splitlines())
-    state = run.head._plain_state() if run.head else {}
+    state = masking.for_reader(run.graph, run.head._plain_state()) if run.head else {}
     yield from _section("State", [(key, dumps(value)) for key, value in state.items()])
     yield from _section("Open questions", [_question(pending) for pending in run.pending])
     unread = [_message(message) for message in access.unread(run, MOST_UNREAD)]
@@ -66,7 +67,7 @@ def run_details(run: Run) -> Iterator[str]:
     children = Run.objects.filter(parent=run).order_by("created_at", "position")
     rows = [(child.pk, child.status, _why(child)) for child in children[:MOST_CHILDREN]]
     yield from _section(f"Children ({len(rows)} of {children.count()})", rows)
-    yield from _section("History", [_checkpoint(checkpoint) for checkpoint in run.history()])
+    yield from _section("History", [_checkpoint(run.graph, checkpoint) for checkpoint in run.history()])
 
 
 def event_line(event: Event) -> str:
@@ -91,12 +92,14 @@ def _question(pending: PendingResponse) -> tuple[object, ...]:
 
 def _message(message: Message) -> tuple[object, ...]:
     match, sender = message.match and f"match {_shorten(message.match)}", message.username and f"by {message.username}"
-    return _time(message.created_at), message.path, match, sender, _shorten(message.value)
+    plain = loads(message.value)
+    return _time(message.created_at), message.path, match, sender, _shorten(MASK if is_sealed(plain) else dumps(plain))
 
 
-def _checkpoint(checkpoint: Checkpoint) -> tuple[object, ...]:
+def _checkpoint(graph: str, checkpoint: Checkpoint) -> tuple[object, ...]:
     took = f"{checkpoint.duration.total_seconds():.3f} s"
-    return _time(checkpoint.created_at), checkpoint.kind, checkpoint.path, took, _brief(checkpoint._plain_update())
+    update = masking.for_reader(graph, checkpoint._plain_update())
+    return _time(checkpoint.created_at), checkpoint.kind, checkpoint.path, took, _brief(update)
 
 
 def _why(run: Run) -> str:

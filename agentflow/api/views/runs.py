@@ -19,7 +19,7 @@ _CHANGE = ("change_run",)
 def result(request: Request, run: models.Run, status: int = 200) -> Response:
     """Being allowed to act on a run is no permission to read it."""
     readable = access.may(request.user, "view_run") and access.runs(request.user).filter(pk=run.pk).exists()
-    return Response((RunResult if readable else outputs.RunReceipt)(run).data, status)
+    return Response((RunResult if readable else outputs.RunReceipt)(run, context={"request": request}).data, status)
 
 
 def run_for(request: Request, id: str) -> models.Run:
@@ -63,7 +63,7 @@ class Run(View):
     @Route("runs_retrieve", ("view_run",), outputs.RunDetail)
     def get(self, request: Request, id: str) -> Response:
         """A run, with its state, open questions and children."""
-        return Response(outputs.RunDetail(run_for(request, id)).data)
+        return Response(outputs.RunDetail(run_for(request, id), context={"request": request}).data)
 
 
 class Pause(View):

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from collections import Counter
 from collections.abc import Iterable
 from datetime import date, timedelta
 from io import TextIOWrapper
@@ -128,6 +129,15 @@ class Command(BaseCommand):
             total += batch
             self._note(f"{done} {_runs(total)} so far...")
         self._print([f"{done} {_runs(total)}."])
+
+    def _rekey(self, **_: Any) -> None:
+        total = Counter[str]()
+        for batch in upkeep.rekey():
+            total += batch
+            self._note(f"Read {total.total():,} data keys so far...")
+        self._print([f"Data keys changed: {total['changed']:,}. Already under the first key: {total['current']:,}."])
+        if lost := total["unreadable"]:
+            raise CommandError(f"None of KEYS opens {lost:,} of the data keys. Put their key back, and run this again.")
 
     def _print(self, lines: Iterable[str]) -> None:
         for line in lines:
