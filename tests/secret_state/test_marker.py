@@ -9,6 +9,7 @@ from asgiref.sync import async_to_sync
 from django.core.management import call_command
 from django.test import AsyncClient, Client
 from django.urls import reverse
+from django.views.debug import ExceptionReporter
 from django_q.models import OrmQ
 from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
@@ -242,7 +243,8 @@ def test_a_reviewers_form_changes_a_secret_only_if_it_is_typed_over():
         pending = runs.invoke(graph, {"iban": IBAN}).pending.get()
         page = read(client, address := reverse("agentflow:review", args=[pending.pk]))
         assert page.fields["value-iban"] == IBAN
-        client.post(address, typed(page, written, decision="approve"))
+        request = client.post(address, typed(page, written, decision="approve")).wsgi_request
+        assert MARKER not in ExceptionReporter(request, None, None, None, is_email=True).get_traceback_text()
         assert pending.decisions.get().changes == changes
 
 
