@@ -148,7 +148,7 @@ def test_a_mail_failure_harms_no_run(mailing, settings, caplog):
     user = UserFactory(groups=["managers"])
     with mailing():
         run = gated()
-    assert "Could not send an email" in caplog.text
+    assert "Could not send a notice" in caplog.text
     assert decide(run, by=user).status == "completed"
 
 
