@@ -49,14 +49,15 @@ def typed(
     if plan is None:
         return dict(given or {})
     keys = {name: key for name, key in plan.codec.stored.items() if allowed is None or name in allowed}
-    held = plan.codec.files(present()) if given and plan.codec.has_files else {}
+    shown = present() if given and plan.codec.may_have_details else {}
+    held = plan.codec.files(shown) if plan.codec.has_files else {}
     uploads, values, faults = Uploads(request), {}, {}
     for name, plain in islice((given or {}).items(), len(keys) + MOST_FAULTS):
         if name not in keys:
             faults[name] = [f"This is not one of the keys that may be set here. {_suggest(name, keys)}"]
             continue
         try:
-            values[name] = keys[name].parse(plain, held, uploads)
+            values[name] = keys[name].parse(plain, held, uploads, shown.get(name))
         except InvalidState as error:
             faults[name] = [str(error)]
     if faults:

@@ -1,34 +1,39 @@
 """Turns typed state values into plain JSON and back, key by key."""
 
-import dataclasses
 import json
 import re
-from collections import deque
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime
 from decimal import Decimal
 from functools import cached_property
-from typing import Annotated, Any, NotRequired, Required, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, NotRequired, Protocol, Required, get_args, get_origin, get_type_hints
 
-from django.core.files import File as DjangoFile
 from django.db.models import Model
-from pydantic import BaseModel, ConfigDict, PydanticUndefinedAnnotation, TypeAdapter, ValidationError
+from django.utils.connection import ConnectionDoesNotExist
+from pydantic import BaseModel, PydanticUndefinedAnnotation, TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
-from pydantic_core import SchemaValidator, to_json
+from pydantic_core import SchemaSerializer, SchemaValidator, to_json
 from typing_extensions import is_typeddict
 
 from agentflow.errors import InvalidState, _Misfit, _suggest
-from agentflow.graph import fail_fast, secret
-from agentflow.graph.annotations import Rows, TransientMarker, append
+from agentflow.graph import details, parts, schemas, secret
+from agentflow.graph.annotations import CONFIG, Rows, Table, TransientMarker, append, meant
 from agentflow.graph.file import MARK, File
+from agentflow.graph.plain import Details
 from agentflow.graph.plain import dumps as dumps
 from agentflow.graph.plain import dumps_exact as dumps_exact
 from agentflow.graph.plain import loads as loads
 
-Load = Callable[[type[Model], Collection[Any]], Mapping[Any, Model]]
-"""Fetches rows by primary key. It is passed in, so that this package makes no query of its own."""
+
+class Load(Protocol):
+    """Fetches rows by primary key. It is passed in, so that this package makes no query of its own."""
+
+    def __call__(
+        self, model: type[Model], pks: Collection[Any], using: str | None = None, /
+    ) -> Mapping[Any, Model]: ...
+
 
 Keep = Callable[[Mapping[str, File]], object]
 """Takes charge of a value's files, by id."""
@@ -37,7 +42,6 @@ RESERVED = ("state", "ctx")
 MAX_NESTING = 150  # pydantic's parser stops at 200, and a stored value sits a few levels down
 _MOST_FAULTS_READ = 1000
 _HUGE_EXPONENT = re.compile(rb'\dE[+-]\d{4,}"')
-_CONFIG = ConfigDict(ser_json_inf_nan="constants", ser_json_bytes="base64", val_json_bytes="base64")
 
 
 class _Lenient(GenerateJsonSchema):
@@ -60,31 +64,32 @@ class Key:
     @cached_property
     def adapter(self) -> TypeAdapter[tuple[Any]]:
         # TypeAdapter refuses a config for models and dataclasses, but not for a tuple that holds one.
-        return TypeAdapter(tuple[self.annotation], config=_CONFIG)  # type: ignore[name-defined]
+        return TypeAdapter(tuple[self.annotation], config=CONFIG)  # type: ignore[name-defined]
 
     @cached_property
     def _validator(self) -> SchemaValidator:
-        return fail_fast.validator(self.adapter.core_schema, _CONFIG)
+        return schemas.validator(self.adapter.core_schema, CONFIG)
+
+    @cached_property
+    def _serializer(self) -> SchemaSerializer:
+        return schemas.serializer(self.adapter.core_schema, CONFIG)
 
     def encode(self, value: Any, load: Load | None, keep: Keep | None = None) -> Any:
-        """The plain JSON for a value, which is sure to come back equal. With `load`, each `Ref` must exist."""
-        new = Rows() if self.has_files else None
+        """The plain value for a typed one, which is sure to come back as it is. With `load`, each `Ref` must exist."""
+        new, rows = Rows() if self.has_files else None, Rows()
         try:
-            typed = self._validator.validate_python((value,))
-            text = self.adapter.dump_json(typed, round_trip=True, by_alias=True, warnings=False, context=new)
-            rows = Rows()
+            typed, text = self._written(value, new)
             back = self._validator.validate_json(text, context=rows, by_alias=True)
+            lacking = details.between(typed[0], back[0], self._members)
         except ValidationError as error:
             raise self._invalid(self._explain(error)) from None
+        except details.Changed as error:
+            raise self._invalid(str(error)) from None
         except (ValueError, TypeError, RecursionError) as error:
             cause = type(error).__name__ if self.is_secret else str(error)[:200]
             raise self._invalid(f"it cannot be stored as JSON ({cause})") from None
         if secret.IN_JSON in text:
             raise self._invalid(f"it has a part named {secret.ENVELOPE!r}, which only encrypted values have")
-        if not _same(typed, back):
-            raise self._invalid(
-                "it would not come back equal from storage. Declare the exact type of each part, in place of Any"
-            )
         may_be_huge = self._holds_decimals and _HUGE_EXPONENT.search(text)  # or it is text, such as "7E-2024"
         if may_be_huge and _has_huge_decimal(self.adapter.dump_python(typed, warnings=False)):
             raise self._invalid("a decimal's exponent has more than three digits")  # printing it could fill the memory
@@ -94,24 +99,41 @@ class Key:
         if text.count(b"[") + text.count(b"{") > MAX_NESTING and _deeper_than(MAX_NESTING, plain):
             raise self._invalid(f"it is nested more than {MAX_NESTING} levels deep")
         if rows.wanted and load:
+            details.restored(back[0], lacking)
             self._fetch(rows, load)
         if new and rows.files:
             self._keep({id: new.files.get(id, file) for id, file in rows.files.items()}, keep)
-        return plain
+        return details.attached(plain, typed[0], lacking) if lacking else plain
+
+    def _written(self, value: Any, new: Rows | None) -> tuple[tuple[Any], bytes]:
+        """Lazy text is looked for only after a failure, unless a union could take it for a list of letters."""
+        value = parts.spoken(value) if self._takes_any_iterable else value
+        try:
+            typed = self._validator.validate_python((value,))
+            return typed, self._serializer.to_json(typed, round_trip=True, by_alias=True, warnings=False, context=new)
+        except (ValueError, TypeError):
+            with suppress(RecursionError):
+                if (spoken := parts.spoken(value)) is not value:
+                    return self._written(spoken, new)
+            raise
 
     def decode(self, plain: Any, load: Load | None) -> Any:
         """A new typed value. Without `load`, each `Ref` is an instance that holds only its key."""
         text, rows = to_json([plain], inf_nan_mode="constants"), Rows()
         if secret.IN_JSON in text:
-            text = to_json([secret.opened(self.name, plain)], inf_nan_mode="constants")
+            plain = secret.opened(self.name, plain)
+            text = to_json([plain], inf_nan_mode="constants")
         try:
             value = self._validator.validate_json(text, context=rows, by_alias=True)[0]
         except ValidationError as error:
             message = f"The stored value of {self.name!r} does not fit its type: {self._explain(error)}."
             raise _Misfit(message, self.name) from None
+        if found := details.gathered(plain):
+            value = details.restored(value, found)
         if rows.wanted and load:
             self._fetch(rows, load)
-            return self._validator.validate_json(text, context=rows, by_alias=True)[0]
+            value = self._validator.validate_json(text, context=rows, by_alias=True)[0]
+            return details.restored(value, found) if found else value
         return value
 
     def files(self, plain: Any) -> dict[str, File]:
@@ -123,11 +145,16 @@ class Key:
         return rows.files
 
     def parse(
-        self, plain: Any, held: Mapping[str, File] | None = None, uploads: Mapping[str, File] | None = None
+        self,
+        plain: Any,
+        held: Mapping[str, File] | None = None,
+        uploads: Mapping[str, File] | None = None,
+        shown: Any = None,
     ) -> Any:
         """A typed value from JSON that came from outside, ready to be given to a verb.
 
-        It can name no file but those `held`, by id, and the `uploads`, by name.
+        It can name no file but those `held`, by id, and the `uploads`, by name. JSON has no details, so what it
+        leaves as it was in the stored value `shown` keeps that one's.
         """
         try:
             text = dumps([plain])
@@ -135,12 +162,22 @@ class Key:
             text = json.dumps([plain])
         try:
             context = Rows(offered={"upload": uploads or {}, "id": held or {}}) if self.has_files else None
-            return self._validator.validate_json(text, context=context, by_alias=True)[0]
+            value = self._validator.validate_json(text, context=context, by_alias=True)[0]
         except ValidationError as error:
             raise self._invalid(self._explain(error)) from None
+        with suppress(_Misfit):
+            if found := self._details(shown):
+                return details.restored(value, details.inherited(self.decode(shown, None), found, value))
+        return value
+
+    def is_same(self, old: Any, new: Any) -> bool:
+        """Whether two plain values mean the same, and have the same details too."""
+        return self.is_unchanged(old, new) and self._details(old) == self._details(new)
 
     def is_unchanged(self, old: Any, new: Any) -> bool:
         """Whether two plain values mean the same, as 6000 and 6000.00 do."""
+        if self.has_refs and details.rows_in(self._details(old)) != details.rows_in(self._details(new)):
+            return False
         if dumps(old) == dumps(new):
             return True
         try:
@@ -156,7 +193,7 @@ class Key:
 
     @cached_property
     def has_refs(self) -> bool:
-        return '"x-model"' in json.dumps(self.schema, default=str)
+        return '"x-model' in json.dumps(self.schema, default=str)
 
     @cached_property
     def has_files(self) -> bool:
@@ -166,12 +203,38 @@ class Key:
     def _holds_decimals(self) -> bool:
         return "'decimal'" in repr(self.adapter.core_schema)
 
+    @cached_property
+    def _members(self) -> set[str]:
+        return schemas.members(self.adapter.core_schema)
+
+    @cached_property
+    def _takes_any_iterable(self) -> bool:
+        return "str" in self._members and not self._members.isdisjoint(("list", "tuple", "set", "frozenset"))
+
+    def _details(self, plain: Any) -> Details:
+        try:
+            return details.gathered(secret.opened(self.name, plain))
+        except _Misfit:
+            return {}
+
     def _fetch(self, rows: Rows, load: Load) -> None:
-        rows.found = {model: load(model, pks) for model, pks in rows.wanted.items()}
-        for model, pks in rows.wanted.items():
-            if missing := pks - rows.found[model].keys():
+        places, wanted = [meant(one) for one in rows.wanted], defaultdict[Table, set[Any]](set)
+        for table, pk in places:
+            wanted[table].add(pk)
+        loaded = {}
+        for (model, database), pks in wanted.items():
+            try:
+                loaded[model, database] = found = load(model, pks, database) if database else load(model, pks)
+            except ConnectionDoesNotExist:
+                message = f"{self.name!r} holds a row of the database {database!r}, which is not in DATABASES."
+                raise _Misfit(message, self.name) from None
+            if missing := pks - found.keys():
                 pk = secret.MASK if self.is_secret else missing.pop()
                 raise self._invalid(f"{model._meta.label} {pk} does not exist")
+        by_key: dict[Any, list[Model]] = {}
+        for one, (table, pk) in zip(reversed(rows.wanted), reversed(places), strict=True):
+            by_key.setdefault((type(one), one.pk), []).append(loaded[table][pk])
+        rows.found = by_key
 
     def _keep(self, files: dict[str, File], keep: Keep | None) -> None:
         if keep is None and not all(file._id for file in files.values()):
@@ -215,6 +278,10 @@ class Codec:
     @cached_property
     def stored(self) -> dict[str, Key]:
         return {name: key for name, key in self.keys.items() if not key.transient}
+
+    @cached_property
+    def may_have_details(self) -> bool:
+        return any(not schemas.kinds(key.adapter.core_schema) <= schemas.PLAIN for key in self.stored.values())
 
     @cached_property
     def secrets(self) -> list[str]:
@@ -271,6 +338,8 @@ def _faults(key: Key) -> list[str]:
         return [f"{where} has a reserved name. Rename it."]
     if key.transient:
         return [f"{where} is Transient, so it cannot have a reducer."] if key.reducer else []
+    if masked := _masked(key.annotation):
+        return [f"{where} holds a {masked}, which pydantic writes as stars. Use agentflow's Secret[...] on the key."]
     try:
         key.adapter.rebuild()  # names a type that is still undefined, where the schema's own error does not
         is_list = key.schema.get("type") == "array"
@@ -284,6 +353,19 @@ def _faults(key: Key) -> list[str]:
     return [f"{where} uses append, so its type must be a list."] if key.reducer is append and not is_list else []
 
 
+def _masked(kind: Any, within: tuple[Any, ...] = ()) -> str | None:
+    """The name of a type that every value of this one holds, and that no serializer of the host's could reveal."""
+    if schemas.is_masked(get_origin(kind) or kind):
+        return str((get_origin(kind) or kind).__name__)
+    if not (isinstance(kind, type) and issubclass(kind, BaseModel)) or kind in within:
+        return None
+    hooks = kind.__pydantic_decorators__
+    if hooks.field_serializers or hooks.model_serializers or kind.model_config.get("json_encoders"):
+        return None
+    needed = (one.annotation for one in kind.model_fields.values() if one.is_required() and not one.metadata)
+    return next(filter(None, (_masked(one, (*within, kind)) for one in needed)), None)
+
+
 def _explain(error: ValidationError) -> str:
     """Says where and why, but never the value itself, which may be private."""
     if error.error_count() > _MOST_FAULTS_READ:  # pydantic describes all of them or none, at 500 bytes each
@@ -294,27 +376,6 @@ def _explain(error: ValidationError) -> str:
         why = found["msg"].removeprefix("Value error, ").rstrip(".")
         reasons.append(f"{where}: {why}" if where else why)
     return "; ".join(reasons)
-
-
-def _same(a: Any, b: Any) -> bool:
-    """Equality, under which NaN equals NaN."""
-    if a == b or (isinstance(a, DjangoFile) and isinstance(b, File)):
-        return True
-    if type(a) is not type(b):
-        return False
-    if isinstance(a, float | Decimal):
-        return bool(a != a and b != b)
-    if isinstance(a, datetime):  # Python finds no time in the hour that autumn repeats equal to one in another zone
-        return bool(a.isoformat() == b.isoformat())
-    if isinstance(a, Mapping):
-        return a.keys() == b.keys() and all(_same(a[name], b[name]) for name in a)
-    if isinstance(a, list | tuple | deque):
-        return len(a) == len(b) and all(map(_same, a, b))
-    if isinstance(a, BaseModel):
-        return _same(dict(a), dict(b))
-    return dataclasses.is_dataclass(a) and all(
-        _same(getattr(a, field.name), getattr(b, field.name)) for field in dataclasses.fields(a)
-    )
 
 
 def _has_huge_decimal(value: Any) -> bool:

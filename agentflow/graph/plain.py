@@ -1,6 +1,6 @@
 """Plain values, which are JSON's, and their text.
 
-A plain value can carry details: what its JSON leaves out, such as a time's zone. They go wherever that very object goes,
+A plain value can carry details: what its JSON leaves out, such as a time's zone. They go wherever that object goes,
 through appends, maps and joins, and nothing that shows or compares it sees them. Only `dumps_exact` writes them down.
 """
 
@@ -11,7 +11,7 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 Details = dict[str, Any]
-_OPENING = "\t"  # JSON allows it, and `dumps` never writes it or a line break
+_OPENING = " \t"  # JSON allows it, and `dumps` writes neither it nor a line break. Typed text is stripped of it.
 
 
 class Carrier:
@@ -63,7 +63,7 @@ def dumps(plain: Any) -> str:
 
 
 def dumps_exact(plain: Any) -> str:
-    """For storage. An object's details go under a repeat of its first key, so any other parser finds just the object."""
+    """For storage. An object's details go under a repeat of its first key, so format 1 finds just the object."""
     text = dumps(plain)
     if not (found := list(_carried(plain, ()))):
         return text
@@ -74,9 +74,9 @@ def dumps_exact(plain: Any) -> str:
 
 def loads(text: str | bytes) -> Any:
     """Reads what either of the two wrote."""
-    if text[:1] != _OPENING or not isinstance(text, str) or ",\n" not in text:
+    if text[:2] not in (_OPENING, _OPENING.encode()):
         return from_json(text, allow_inf_nan=True)
-    head, _, rest = text[1:].partition(",\n")
+    head, _, rest = (text if isinstance(text, str) else text.decode())[2:].partition(",\n")
     if head.startswith("{"):
         [found], plain = loads(head + "}").values(), loads("{" + rest)
     else:
@@ -95,4 +95,4 @@ def _carried(plain: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...
         yield path, plain.details
     if isinstance(plain, dict | list | tuple) and spelling(plain) is None:
         for step, part in plain.items() if isinstance(plain, dict) else enumerate(plain):
-            yield from _carried(part, (*path, step))
+            yield from _carried(part, (*path, str(step) if isinstance(plain, dict) else step))

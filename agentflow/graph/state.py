@@ -9,8 +9,9 @@ from pydantic_core import to_json
 from agentflow.errors import InvalidState, MissingInput, _Misfit
 from agentflow.graph import host, secret
 from agentflow.graph.annotations import append
-from agentflow.graph.codec import Codec, Keep, Key, Load, dumps, loads
+from agentflow.graph.codec import Codec, Keep, Key, Load, loads
 from agentflow.graph.file import File
+from agentflow.graph.plain import dumps_exact, has_details
 
 
 @dataclass
@@ -37,7 +38,7 @@ class Delta:
 
     def dumps(self) -> str:
         parts = {**vars(self), "files": None}
-        return dumps({name: part for name, part in parts.items() if part or (name == "take" and part == {})})
+        return dumps_exact({name: part for name, part in parts.items() if part or (name == "take" and part == {})})
 
     @classmethod
     def loads(cls, text: str) -> "Delta":
@@ -93,7 +94,7 @@ def _joined(values: dict[str, Any], tails: dict[str, list[Any]]) -> dict[str, An
 
 
 def _size(plain: Any) -> int:
-    return len(to_json(plain, inf_nan_mode="constants"))
+    return len(dumps_exact(plain).encode() if has_details(plain) else to_json(plain, inf_nan_mode="constants"))
 
 
 @dataclass(frozen=True)
@@ -193,7 +194,7 @@ class Writer:
 
     def put(self, name: str, plain: Any) -> None:
         present = self._state.values.get(name, [] if self._codec.key(name).reducer is append else _UNSET)
-        if present is _UNSET or not self._codec.keys[name].is_unchanged(present, plain):
+        if present is _UNSET or not self._codec.keys[name].is_same(present, plain):
             self._delta.set[name] = plain
 
     def replay(self, name: str, plain: Any) -> None:
@@ -227,7 +228,7 @@ class Writer:
                 delta.add[name] = tail
             else:
                 delta.set[name] = resolved
-            if dumps(delta.raw[name]) == dumps([resolved if tail is None else tail]):
+            if dumps_exact(delta.raw[name]) == dumps_exact([resolved if tail is None else tail]):
                 del delta.raw[name]
         for name in delta.add:
             key = self._codec.keys[name]
@@ -251,14 +252,14 @@ _UNSET = object()
 
 def _tail(old: Any, new: Any) -> Any:
     """What `new` adds to the end of `old`, if that is all that differs. It keeps a growing value's storage linear."""
-    if type(old) is not type(new) or not isinstance(old, str | list | dict):
+    if type(old) is not type(new) or type(old) not in (str, list, dict):  # one with details of its own is stored whole
         return None
     if isinstance(old, dict):
         pairs = list(new.items())
         head, tail = dict(pairs[: len(old)]), dict(pairs[len(old) :])
     else:
         head, tail = new[: len(old)], new[len(old) :]
-    return tail if dumps(head) == dumps(old) else None
+    return tail if dumps_exact(head) == dumps_exact(old) else None
 
 
 def check_fit(codec: Codec, values: Mapping[str, Any]) -> None:

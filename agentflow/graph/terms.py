@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from agentflow.graph.codec import dumps, loads
+from agentflow.graph.plain import dumps_exact, loads
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Terms:
     handed_at: str = ""
 
     def dumps(self) -> str:
-        return dumps(vars(self))
+        return dumps_exact(vars(self))
 
     @classmethod
     def loads(cls, text: str) -> "Terms":

@@ -54,7 +54,7 @@ class ValueField(forms.Field):
         self._uploads: dict[str, File] = {}
         self.is_readable = not key.has_refs
         """Whether the field itself tells a person what the value is."""
-        value = None if plain is ABSENT else plain
+        self._shown = value = None if plain is ABSENT else plain
         try:
             widget, text = self._choose(request, schema, value)
         except (ValueError, TypeError, OverflowError):  # the stored value no longer fits the key's type
@@ -74,7 +74,7 @@ class ValueField(forms.Field):
 
     def _parsed(self, plain: Any, held: dict[str, File]) -> Any:
         try:
-            return self.key.parse(plain, held, self._uploads)
+            return self.key.parse(plain, held, self._uploads, self._shown)
         except InvalidState as error:
             raise ValidationError(plainly(str(error), self.key.name)) from None
 

@@ -18,6 +18,7 @@ from django.utils.translation import gettext as _
 from agentflow import access
 from agentflow.display import conversation, diff, words
 from agentflow.display.values import Painter
+from agentflow.graph.annotations import Table
 from agentflow.graph.codec import Load
 from agentflow.graph.file import File
 from agentflow.graph.registry import find_plan
@@ -164,20 +165,28 @@ class Shower:
 
 def preloaded(questions: Iterable[PendingResponse]) -> Load:
     """A `load` for showing these questions' values, whose rows are fetched with one query for each model."""
-    wanted: dict[type[Model], set[Any]] = defaultdict(set)
+    wanted: dict[Table, set[Any]] = defaultdict(set)
 
-    def note(model: type[Model], pks: Collection[Any]) -> Mapping[Any, Model]:
-        wanted[model].update(pks)
+    def note(model: type[Model], pks: Collection[Any], using: str | None = None) -> Mapping[Any, Model]:
+        wanted[model, using].update(pks)
         return {pk: model(pk=pk) for pk in pks}
 
     for pending in questions:
         if plan := find_plan(pending.run.graph, pending.run.scope):
             plan.codec.typed(masking.for_reader(pending.graph, pending._plain_values(), lambda: True), note)
-    found = {model: _rows_or_ghosts(model, pks) for model, pks in wanted.items()}
-    return lambda model, pks: found[model] if wanted[model] >= set(pks) else _rows_or_ghosts(model, pks)
+    found: dict[Table, Mapping[Any, Model]] = {}
+
+    def load(model: type[Model], pks: Collection[Any], using: str | None = None) -> Mapping[Any, Model]:
+        if not wanted[model, using] >= set(pks):
+            return _rows_or_ghosts(model, pks, using)
+        if (model, using) not in found:
+            found[model, using] = _rows_or_ghosts(model, wanted[model, using], using)
+        return found[model, using]
+
+    return load
 
 
-def _rows_or_ghosts(model: type[Model], pks: Collection[Any]) -> Mapping[Any, Model]:
+def _rows_or_ghosts(model: type[Model], pks: Collection[Any], using: str | None = None) -> Mapping[Any, Model]:
     """A deleted row comes as an unsaved instance, so that the rest of its value still shows."""
-    found = load_rows(model, pks)
+    found = load_rows(model, pks, using)
     return {pk: found[pk] if pk in found else model(pk=pk) for pk in pks}

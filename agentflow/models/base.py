@@ -37,9 +37,9 @@ class Primary(models.Manager[M]):
         return super().get_queryset().using(self._db or alias())
 
 
-def load_rows(model: type[models.Model], pks: Collection[Any]) -> Mapping[Any, models.Model]:
+def load_rows(model: type[models.Model], pks: Collection[Any], using: str | None = None) -> Mapping[Any, models.Model]:
     """Fetches the rows behind `Ref`s."""
-    return model._base_manager.using(router.db_for_write(model)).in_bulk(list(pks))
+    return model._base_manager.using(using or router.db_for_write(model)).in_bulk(list(pks))
 
 
 def typed(run: Any, values: dict[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Self
 
-from agentflow.graph.codec import dumps, loads
+from agentflow.graph.codec import loads
+from agentflow.graph.plain import dumps_exact
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +25,7 @@ class _Notes:
     def dumps(self) -> str:
         defaults = vars(_empty(type(self)))
         given = {name: value for name, value in vars(self).items() if value != defaults[name]}
-        return dumps({**given.pop("unknown", {}), **given})
+        return dumps_exact({**given.pop("unknown", {}), **given})
 
 
 _empty: Callable[[Any], Any] = cache(lambda kind: kind())

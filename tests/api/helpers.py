@@ -76,7 +76,8 @@ def every_row():
     with connection.cursor() as cursor:  # the ORM would take longer than the requests that this surrounds
 
         def rows(options):
-            cursor.execute(f"SELECT * FROM {options.db_table} ORDER BY {options.pk.column}")
+            key = ", ".join(field.column for field in options.pk_fields)
+            cursor.execute(f"SELECT * FROM {options.db_table} ORDER BY {key}")
             return cursor.fetchall()
 
         return {model.__name__: rows(model._meta) for model in models}

@@ -19,3 +19,26 @@ class Ledger(models.Model):
 
     def __str__(self):
         return f"{self.key}: {self.amount}"
+
+
+class Party(models.Model):
+    name = models.CharField(max_length=200)
+
+    def __str__(self):
+        return self.name
+
+
+class Company(Party):
+    """A child in a table of its own, whose primary key is not its parent's."""
+
+    number = models.CharField(max_length=20, primary_key=True)
+    party = models.OneToOneField(Party, models.CASCADE, parent_link=True)
+
+
+class Statement(models.Model):
+    pk = models.CompositePrimaryKey("branch", "day")
+    branch = models.IntegerField()
+    day = models.DateField()
+
+    def __str__(self):
+        return f"{self.branch} {self.day}"

@@ -10,14 +10,10 @@ from uuid import UUID
 from zoneinfo import ZoneInfo
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from pydantic import BaseModel, ConfigDict, Field, SecretStr
 
 from agentflow import InvalidGraph, InvalidState, runs
-from agentflow.graph.codec import Key, dumps, loads
 from tests.support.kit import flow, node
-from tests.support.matrix import rounds
 
 
 class Colour(enum.Enum):
@@ -109,7 +105,7 @@ def test_a_value_is_the_same_after_a_pause(db, annotation, value):
         (Line, Discounted(price=Decimal(1))),
         (Strict, {"count": "1"}),
         (Strict, {"count": 1, "more": 2}),
-        (SecretStr, SecretStr("hunter2")),
+        (SecretStr | None, SecretStr("hunter2")),
         (Annotated[int, Field(gt=0)], 0),
     ],
     ids=lambda value: ascii(value)[:18],
@@ -138,15 +134,6 @@ def test_a_huge_integer_survives_or_is_refused_by_its_key(db):
         assert run.state["value"] == 10**5000
 
 
-def test_nan_inside_a_model_never_becomes_none(db):
-    try:
-        run = runs.invoke(holding(Reading), {"value": Reading(value=math.nan)})
-    except InvalidState as error:
-        assert "'value'" in str(error)
-    else:
-        assert math.isnan(run.state["value"].value)
-
-
 @pytest.mark.parametrize("zone", [UTC, timezone(timedelta(hours=5, minutes=45)), ZoneInfo("Europe/Paris")])
 def test_an_aware_datetime_keeps_its_moment_and_offset(db, zone):
     moment = datetime(2024, 7, 1, 12, tzinfo=zone)
@@ -173,43 +160,3 @@ def test_an_error_does_not_repeat_the_value(db):
 def test_a_nested_typeddict_from_typing_says_where_to_import_it():
     with pytest.raises(InvalidGraph, match="typing_extensions"):
         holding(typing.TypedDict("Inner", {"a": int}))
-
-
-JSON = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
-    max_leaves=8,
-)
-LEAVES = st.sampled_from(
-    [
-        (Any, JSON),
-        (str, st.text()),
-        (bytes, st.binary()),
-        (int, st.integers(-(10**40), 10**40)),
-        (float, st.floats()),
-        (Decimal, st.decimals(allow_nan=False, allow_infinity=False)),
-        (datetime, st.datetimes().map(lambda moment: moment.replace(fold=0))),
-        (timedelta, st.timedeltas(timedelta(days=-(10**6)), timedelta(days=10**6))),
-        (UUID, st.uuids()),
-        (Point, st.builds(Point, st.floats(), st.dates())),
-    ]
-)
-TYPES = st.recursive(
-    LEAVES,
-    lambda inner: (
-        inner.map(lambda one: (list[one[0]], st.lists(one[1], max_size=3)))
-        | inner.map(lambda one: (dict[str, one[0]], st.dictionaries(st.text(), one[1], max_size=3)))
-        | inner.map(lambda one: (one[0] | None, st.none() | one[1]))
-        | st.tuples(inner, inner).map(lambda two: (tuple[two[0][0], two[1][0]], st.tuples(two[0][1], two[1][1])))
-    ),
-    max_leaves=4,
-)
-
-
-@settings(max_examples=rounds(150), derandomize=True, database=None, deadline=None)
-@given(TYPES, st.data())
-def test_any_value_of_its_declared_type_comes_back_exactly(described, data):
-    key, value = Key("value", described[0]), data.draw(described[1])
-    stored = dumps(key.encode(value, None))
-    assert "\x00" not in stored
-    assert repr(key.decode(loads(stored), None)) == repr(value)

@@ -24,9 +24,9 @@ from agentflow.errors import (
     _suggest,
 )
 from agentflow.graph.annotations import append
-from agentflow.graph.codec import dumps
 from agentflow.graph.functions import evaluate, on_callers_values
 from agentflow.graph.guest import Guest
+from agentflow.graph.plain import dumps, dumps_exact, loads
 from agentflow.graph.review import APPROVE, REJECT, Answer, Review
 from agentflow.graph.secret import MASK, is_sealed
 from agentflow.graph.state import Delta
@@ -145,7 +145,7 @@ def _record(
         username=tree.username,
         decision=decision,
         comment=comment,
-        changed=dumps(changes),
+        changed=dumps_exact(changes),
         created_at=timezone.now(),
     )
 
@@ -167,7 +167,7 @@ def _settle(
         return
     changes = {} if decision == REJECT else {**terms.changes, **own}
     told = {name: MASK if is_sealed(plain) else plain for name, plain in changes.items()}  # it goes to a plain key
-    given = Answer(decision, made.comment, told, made.username or None, made.created_at)
+    given = Answer(decision, made.comment, loads(dumps(told)), made.username or None, made.created_at)
     writer = visit.writer()
     for name, plain in changes.items():
         writer.put(name, plain)

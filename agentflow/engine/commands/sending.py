@@ -12,8 +12,9 @@ from agentflow.engine.state import files, sealing
 from agentflow.engine.tree.transaction import lock_thread, locked
 from agentflow.engine.waits import messages
 from agentflow.errors import Conflict, InvalidState
-from agentflow.graph.codec import Keep, Key, dumps, loads
+from agentflow.graph.codec import Keep, Key, loads
 from agentflow.graph.file import File
+from agentflow.graph.plain import dumps_exact
 from agentflow.graph.plan import Plan
 from agentflow.models import Run
 from agentflow.models.base import load_rows
@@ -39,7 +40,7 @@ def send(top: Plan, thread: str, name: Any, value: Any, *, match: Any, idempoten
         family, recipients = _recipients(top.name, thread)
         files.hold(family.pk, attached)
         if into.is_secret:
-            stored = dumps(sealing.value(family, into.name, loads(stored)))
+            stored = dumps_exact(sealing.value(family, into.name, loads(stored)))
         among = messages.slots(top, path, text)
         message = Message(family=family, run=recipients[0], key=key, path=path, match=db.clean(text), slot=among[0])
         message.value, message.created_at = stored, timezone.now()
@@ -60,7 +61,7 @@ def _checked_match(path: str, match: Any) -> str:
 
 
 def _checked_value(key: Key, value: Any, keep: Keep) -> str:
-    stored = dumps(key.encode(value, load_rows, keep))
+    stored = dumps_exact(key.encode(value, load_rows, keep))
     if len(stored.encode()) > (limit := setting("MAX_STATE_BYTES")):
         raise InvalidState(f"The message's value is past MAX_STATE_BYTES ({limit:,}).", key.name)
     return stored

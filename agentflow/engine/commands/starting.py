@@ -23,6 +23,7 @@ from agentflow.engine.waits import upgrade
 from agentflow.errors import Conflict, ThreadBusy, _Misfit
 from agentflow.graph.functions import on_callers_values
 from agentflow.graph.nodes import START
+from agentflow.graph.plain import has_details
 from agentflow.graph.plan import Plan
 from agentflow.graph.state import Delta, State
 from agentflow.models import Run, keyring
@@ -57,7 +58,7 @@ def start(
         thread=thread or str(pk),
         started_by_id=by.pk if by else None,
         created_at=timezone.now(),
-        version=plan.version,
+        version=plan.version | (NEEDS_FORMAT_2 if has_details(writes) else 0),
         budget=budget,
         node=START,
         priority=priority,
@@ -100,9 +101,9 @@ def _rows_in(plan: Plan, writes: list[tuple[str, Any]]) -> list[Model]:
     """The rows behind the input's `Ref`s, each of which must exist. Those of a secret are left out."""
     rows: list[Model] = []
 
-    def load(model: type[Model], pks: Collection[Any]) -> Mapping[Any, Model]:
-        found = load_rows(model, pks)
-        if model._meta.app_label != Run._meta.app_label:
+    def load(model: type[Model], pks: Collection[Any], using: str | None = None) -> Mapping[Any, Model]:
+        found = load_rows(model, pks, using)
+        if not using and model._meta.app_label != Run._meta.app_label:
             rows.extend(found.values())
         return found
 

@@ -22,7 +22,7 @@ from agentflow.engine.execution.side_writes import Journal
 from agentflow.engine.state.visits import Visit
 from agentflow.engine.tree import once
 from agentflow.errors import AgentflowError, Conflict, InvalidGraph, InvalidState
-from agentflow.graph import policies, validation
+from agentflow.graph import parts, policies, validation
 from agentflow.graph.codec import Key, dumps, loads
 from agentflow.graph.context import Pause, Reasoning, Undoing
 from agentflow.graph.functions import evaluate, parameters
@@ -105,9 +105,9 @@ class StepContext:
         self._check_usable()
         is_object = isinstance(value, BaseModel) or dataclasses.is_dataclass(value)
         try:
-            payload = to_json(value, inf_nan_mode="constants", bytes_mode="base64")
+            payload = _as_json(value)
             loads(payload)
-        except (PydanticSerializationError, ValueError) as error:
+        except (PydanticSerializationError, ValueError, RecursionError) as error:
             raise InvalidState(f"ctx.emit takes a string, dict, dataclass or pydantic model: {error}") from None
         self._emitted += _EVENT_OVERHEAD + _checked_size(payload, "The value given to ctx.emit")
         if self._emitted > (limit := max(setting("MAX_EMITTED_BYTES"), setting("MAX_STATE_BYTES") + _EVENT_OVERHEAD)):
@@ -126,7 +126,7 @@ class StepContext:
         if not isinstance(name, str):
             raise InvalidState(f"ctx.once takes a string as its name, not {type(name).__name__}.")
         if name in stored:
-            value = loads(dumps(stored[name]["value"]))
+            value = _JSON.decode(stored[name]["value"], None)
             return _ready(value) if stored[name].get("awaited") else value
         result = fn()
         if inspect.isawaitable(result):
@@ -144,7 +144,7 @@ class StepContext:
         plain = _once_result(name, result)
         self._once[name] = entry = {"value": plain, **notes}
         self._journal.add("once", name, entry)
-        return loads(dumps(plain))
+        return _JSON.decode(plain, None)
 
     def ask(self, key: str, review: Review) -> Answer:
         self._check_usable()
@@ -184,6 +184,13 @@ class StepContext:
     def _read(self, query: Callable[[], T]) -> T:
         """On the step's own connection if it has one that this thread may use."""
         return aside(query).result() if self._shared and (not self._atomic or _in_event_loop()) else query()
+
+
+def _as_json(value: Any) -> bytes:
+    try:
+        return to_json(value, inf_nan_mode="constants", bytes_mode="base64")
+    except PydanticSerializationError:
+        return to_json(parts.spoken(value), inf_nan_mode="constants", bytes_mode="base64")
 
 
 def _once_result(name: str, result: Any) -> Any:

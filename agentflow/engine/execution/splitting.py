@@ -18,10 +18,11 @@ from agentflow.errors import InvalidState, MissingInput
 from agentflow.graph import secret
 from agentflow.graph.functions import evaluate, parameters
 from agentflow.graph.nodes import START, Node
+from agentflow.graph.plan import Plan
 from agentflow.graph.state import Delta, State
 from agentflow.models import Run
 from agentflow.models.base import load_rows, new_id
-from agentflow.models.run import JOIN, RETURN
+from agentflow.models.run import JOIN, NEEDS_FORMAT_2, RETURN
 
 _INHERITED = (
     *("graph", "thread", "fork_label", "root_id", "started_by_id", "options", "structure_id", "scope", "version"),
@@ -47,7 +48,7 @@ def split(visit: Visit, chosen: tuple[str, ...]) -> Visit:
                 child.due = now - (len(branches) - position) * _MOMENT  # so that they start in order
             begun = Visit(child, visit.plan, visit.frame)
             _begin(tree, begun, delta, visits.changed(begun, delta), visits.into(first))
-        _await_children(tree, parent, JOIN, min(len(branches), way.limit or len(branches)))
+        _await_children(tree, parent, visit.plan, JOIN, min(len(branches), way.limit or len(branches)))
     return visit.on(parent)
 
 
@@ -79,7 +80,7 @@ def enter_subgraph(visit: Visit, node: Node) -> Visit:
         if plan.budget:
             child.budget, child.options = plan.budget.limit, replace(child._options, budgeted=True).dumps()
         _begin(tree, Visit(child, plan, visit.frame), delta, state, way)
-        _await_children(tree, parent, RETURN, 1)
+        _await_children(tree, parent, plan, RETURN, 1)
     return visit.on(parent)
 
 
@@ -142,6 +143,8 @@ def _begin(tree: Tree, visit: Visit, delta: Delta, state: State, way: visits.Way
         loading.cache.put(visit.frame)
 
 
-def _await_children(tree: Tree, parent: Run, phase: str, moving: int) -> None:
+def _await_children(tree: Tree, parent: Run, theirs: Plan, phase: str, moving: int) -> None:
+    if theirs.codec.may_have_details:  # which a join in format 1 would drop
+        tree.set(parent, version=parent.version | NEEDS_FORMAT_2)
     fields = {"due": None, "leased": False, "token": parent.token + 1, "queue": "", "crashes": 0}
     tree.set(parent, phase=phase, moving=moving, **fields)

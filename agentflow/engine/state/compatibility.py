@@ -10,8 +10,9 @@ from agentflow.engine.state.loading import Frame
 from agentflow.engine.state.visits import Visit, missing_inputs
 from agentflow.errors import _Misfit
 from agentflow.graph import host, secret
-from agentflow.graph.codec import dumps, loads
+from agentflow.graph.codec import loads
 from agentflow.graph.nodes import Node
+from agentflow.graph.plain import dumps_exact
 from agentflow.graph.plan import Plan
 from agentflow.graph.registry import GRAPHS
 from agentflow.graph.state import Delta, check_fit
@@ -59,7 +60,7 @@ def upgraded(plan: Plan, version: int, values: dict[str, Any]) -> dict[str, Any]
         return values
     values = {name: secret.opened(name, plain) for name, plain in values.items()}
     try:
-        return dict(loads(dumps(dict(host.call(plan.upgrade, version, loads(dumps(values)))))))
+        return dict(loads(dumps_exact(dict(host.call(plan.upgrade, version, loads(dumps_exact(values)))))))
     except Exception as error:
         cause = db.clean(f"{type(error).__name__}: {error}", 500)
         raise _Misfit(f"upgrade() of {plan.name!r} failed on state from version {version}. {cause}") from error

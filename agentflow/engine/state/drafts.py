@@ -9,7 +9,9 @@ from django.utils import timezone
 from agentflow.engine.state import loading, sealing
 from agentflow.engine.state.loading import Frame
 from agentflow.engine.state.visits import Visit, Way, heading
+from agentflow.graph import details
 from agentflow.graph.codec import dumps
+from agentflow.graph.plain import dumps_exact, has_details
 from agentflow.graph.state import Delta, State
 from agentflow.models import Run
 from agentflow.models.base import new_id
@@ -54,7 +56,7 @@ def draft(
     weight = state.size if is_child_input else before.weight + loading.ROW_WEIGHT + len(text)
     snapshot = None
     if weight > 2 * state.size + _SNAPSHOT_SLACK:
-        snapshot = dumps(sealing.values(run, visit.plan, state.values))
+        snapshot = dumps_exact(sealing.values(run, visit.plan, state.values))
         weight = len(snapshot)
     restart, following = (way.restart, way.following) if way else (before.restart, before.following)
     frame = Frame(new_id(), state, weight, version or visit.plan.version, restart, following)
@@ -89,6 +91,11 @@ def draft(
                 fields["memo"] = Memo(pause=f"Paused after {run._path(node)}").dumps()
     if has_secrets and (way or not run.version & has_secrets):
         fields["version"] = fields.get("version", run.version) | has_secrets
+    # Format 1 would read the values without their details. The mark lapses at each visit, so it is then earned again.
+    may_hold_older = run.version & NEEDS_FORMAT_2 or kind == "fork" or (kind == "input" and not is_child_input)
+    suspects = [state.values] if may_hold_older else [delta.set, delta.add]
+    if not fields.get("version", run.version) & NEEDS_FORMAT_2 and has_details(suspects):
+        fields["version"] = fields.get("version", run.version) | NEEDS_FORMAT_2
     is_event = kind in ("step", "skip", "join", "message", "undo") or (kind == "input" and not is_child_input)
     completes = way is not None and way.phase == ENTER and not pauses and visit.ends_at(way.node)
     return Draft(row, fields, frame, is_event, completes)
@@ -98,7 +105,7 @@ def _note_repeats(delta: Delta, before: State, after: State, *, is_replayed: boo
     """Returning a value unchanged lifts no guard on it. A large one is stored again only if a join must replay it."""
     old = before.values
     same = [
-        name for name, new in delta.set.items() if name in old and old[name] == new and dumps(old[name]) == dumps(new)
+        name for name, new in delta.set.items() if name in old and old[name] == new and details.are_same(old[name], new)
     ]
     if not same:
         return delta

@@ -15,7 +15,7 @@ from agentflow.engine.tree import notify
 from agentflow.engine.tree.transaction import Tree
 from agentflow.engine.waits import parking
 from agentflow.graph import clock
-from agentflow.graph.codec import dumps, loads
+from agentflow.graph.plain import dumps, dumps_exact, has_details, loads
 from agentflow.graph.review import APPROVE
 from agentflow.graph.terms import Terms
 from agentflow.models import PendingResponse, Run, audience
@@ -92,7 +92,7 @@ def _store(
         kind=question.kind,
         title=question.title,
         description=question.description,
-        shown=dumps(question.shown),
+        shown=dumps_exact(question.shown),
         terms=question.terms.dumps(),
         audience=people_of.audience if people_of else question.audience,
         assigned=people_of.assigned if people_of else dumps({"audience": question.audience, **question.assignees}),
@@ -112,7 +112,8 @@ def _store(
         rows = Assignee.objects.bulk_create(Assignee(pending=pending, **row) for row in kept)
     else:
         rows = _assign(pending, question.assignees)
-    if any(row.guest for row in rows) or any("guests" in to for to in question.terms.escalations):
+    has_guests = any(row.guest for row in rows) or any("guests" in to for to in question.terms.escalations)
+    if has_guests or has_details(question.terms.changes):
         keep_from_format_1(tree, run)
     tree.set(run, crashes=0)
     return pending
