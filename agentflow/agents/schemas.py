@@ -42,7 +42,7 @@ class Parameters:
         except PydanticUserError as error:
             cause = str(error).splitlines()[0].partition(". Set ")[0]
             raise InvalidGraph(f"{owner} must use types that a model can write as JSON. {cause}.") from None
-        if '"x-model"' in json.dumps(self.schema, default=str):
+        if '"x-model' in json.dumps(self.schema, default=str):
             raise InvalidGraph(
                 f"{owner} cannot hold a Ref, since the model could then pick any row. "
                 "Take the key as an int or a str, and look the row up with ctx.user."

@@ -6,8 +6,10 @@ Details are a tree in the value's own shape. Each node may have:
     zone     A zone's key.            name   A fixed offset's name.        fold   1, in the hour that autumn repeats.
     set      A model's set fields.    maxlen A deque's bound.              factory  A defaultdict's.
     row      Where a `Ref`'s row is, if not in its model's own table and database.
+    hidden   That it is a private attribute or the like, which the value's JSON does not hold at all.
     carried  The details of a plain value that was itself stored.
     parts    The details of each part, by its label.
+    item     On the plain item of a set or mapping: its label, and the details of its key.
 
 Details outlive the code that wrote them, so those that no longer apply are passed over.
 """
@@ -17,12 +19,13 @@ from collections import defaultdict, deque
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from copy import copy
-from datetime import datetime, time, timedelta, timezone
+from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from enum import Enum
 from functools import cache
 from pkgutil import resolve_name
 from typing import Any
+from uuid import UUID
 from zoneinfo import ZoneInfo
 
 from django.core.files import File as DjangoFile
@@ -34,7 +37,8 @@ from agentflow.graph.file import File
 from agentflow.graph.plain import Carrier, Details, can_carry, carrying, dumps, spelling
 from agentflow.graph.schemas import is_masked
 
-_SIMPLE = frozenset({str, int, bool, type(None), bytes})
+_SIMPLE = frozenset({str, int, bool, type(None), bytes, UUID, date, timedelta})
+_DATA = (str, bytes, int, float, Decimal, list, tuple, dict, set, frozenset, Enum)
 _ABSENT = object()
 
 Members = Collection[str] | None
@@ -56,7 +60,7 @@ def between(given: Any, back: Any, members: Members) -> Details:
     """What `back` lacks of `given`."""
     kind = type(given)
     if kind is type(back):
-        if kind in _SIMPLE and given == back:
+        if (kind in _SIMPLE and given == back) or (kind is Decimal and str(given) == str(back)):
             return {}
         if kind in (list, dict, tuple, float) and (spelt := spelling(given)) and spelt == spelling(back):
             return {}
@@ -241,7 +245,7 @@ def _retyped(value: Any, found: Details) -> Any:
         if "json" in found:
             [again] = _adapter(kind).validate_json(found["json"])
         else:
-            again = parts.rebuilt(kind, value)
+            again = parts.rebuilt(kind, value) if issubclass(kind, _DATA) else value
     except Exception:  # the class has gone, or no longer takes it
         return value
     return again if found.get("hidden") or parts.is_alike(again, value) or again == value else value
@@ -276,14 +280,16 @@ def attached(plain: Any, value: Any, found: Details) -> Any:
         for step, own in zip(list(plain) if isinstance(plain, dict) else range(len(plain)), labels, strict=True):
             if can_carry(plain[step]) and (taken := {label: inner.pop(label) for label in own if label in inner}):
                 own_details = taken.pop(own[0], {})
-                place = {} if is_positional else {"at": own[0], "beside": taken}
-                plain[step] = carrying(plain[step], {**own_details, "item": place})
+                place = {} if is_positional else {"item": {"at": own[0], "beside": taken}}
+                plain[step] = carrying(plain[step], own_details | place)
     rest = {name: one for name, one in {**found, "parts": inner}.items() if name != "parts" or one}
     return carrying(plain, rest) if rest and can_carry(plain) else plain
 
 
 def gathered(plain: Any) -> Details:
     """The reverse of `attached`."""
+    if type(plain) in _SIMPLE:
+        return {}
     found = _carried_by(plain)
     items = plain.values() if isinstance(plain, dict) else plain if isinstance(plain, list) else ()
     if not any(issubclass(kind, Carrier) for kind in set(map(type, items))):

@@ -25,6 +25,7 @@ from pydantic_core import to_jsonable_python
 from agentflow.conf import setting
 from agentflow.display import words
 from agentflow.errors import InvalidState
+from agentflow.graph import details
 from agentflow.graph.codec import Key, dumps, loads
 from agentflow.graph.file import MARK, File, path_of, storage
 from agentflow.inbox import sites
@@ -132,12 +133,13 @@ class ValueField(forms.Field):
         return forms.Select(choices=[*blank, *labels.items()]), text
 
     def _reference(self, request: HttpRequest, label: str, text: str) -> forms.Widget:
-        """Lists only the rows that the admin would list for this user."""
+        """Lists only the rows that the admin would list for this user, and never one's twin in another database."""
         model, site = apps.get_model(label), sites.site_for(request)
         # A ModelAdmin's own test may count on the site's, which the inbox's users and guests have not passed.
         is_admitted = site is not None and site.has_permission(request)
         row_admin = site.get_model_admin(model) if site and is_admitted and site.is_registered(model) else None
-        if row_admin and row_admin.has_view_or_change_permission(request):
+        is_elsewhere = any("db" in place for place in details.rows_in(details.gathered(self._shown)))
+        if row_admin and not is_elsewhere and row_admin.has_view_or_change_permission(request):
             rows = row_admin.get_queryset(request)[: _MOST_CHOICES + 1]
             choices = {str(row.pk): str(row) for row in rows}
             if len(choices) <= _MOST_CHOICES and (not text or text in choices):
