@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack
 from decimal import Decimal
 from typing import Any, Protocol
+from uuid import UUID
 
 from django.db import OperationalError
 
@@ -22,6 +23,20 @@ from agentflow.models import Run
 Entry = tuple[str, Any, Any]
 _PATIENCE = "100ms"
 _GIVE_WAY_AFTER, _STARVED_AFTER = 0.5, 1.0
+_WRITERS = 3
+
+
+def outwait_writers(root: UUID) -> None:
+    """One may still be on its way to the tree's lock when its attempt has ended, and a claim skips a locked row."""
+    line = _line(root)
+    with pool.line(("outwaiting", root), 1):  # or two callers could each hold a part of the line
+        for _ in range(_WRITERS):
+            line.acquire()
+        line.release(_WRITERS)
+
+
+def _line(root: UUID) -> threading.Semaphore:
+    return pool.line(("aside", root), _WRITERS)
 
 
 class Holder(Protocol):
@@ -78,12 +93,12 @@ class Journal:
 
     def _write_aside(self) -> bool:
         """Gives up soon if the tree is locked, since every run shares these few threads."""
-        if not (self.live and self.unwritten):
-            return True
-        line = pool.line(("aside", self._run.root_id))
+        line = _line(self._run.root_id)
         if not line.acquire(blocking=False):
-            return False
+            return not (self.live and self.unwritten)
         try:
+            if not (self.live and self.unwritten):
+                return True
             with ExitStack() as until_committed:
                 with locked(self._run, patience=_PATIENCE) as (tree, run):
                     until_committed.enter_context(self._writing)  # only now, so that `hold` never waits on a lock

@@ -17,6 +17,7 @@ from agentflow.engine.db.connections import aside
 from agentflow.engine.execution.context import current_step
 from agentflow.engine.execution.driver import drive
 from agentflow.engine.execution.lease import Lease
+from agentflow.engine.execution.side_writes import outwait_writers
 from agentflow.engine.queue import broker, claims, lines
 from agentflow.engine.state import loading
 from agentflow.engine.waits import questions
@@ -149,6 +150,7 @@ class _Driver:
                 drive(lease)
             finally:
                 lease.abandon()
+            outwait_writers(run.root_id)
         self._report()
         if self._error:
             raise self._error

@@ -1,6 +1,9 @@
 """Events, streams, signals and spans."""
 
 import dataclasses
+import threading
+import time
+from contextlib import contextmanager
 from decimal import Decimal
 from itertools import islice
 
@@ -10,6 +13,7 @@ from django.db import transaction
 from pydantic import BaseModel
 
 from agentflow import Retry, reviews, runs, signals
+from agentflow.engine.execution import failure, side_writes
 from agentflow.testing import drain
 from tests.support.kit import ask, boom, chain, decide, each, events, fan, flaky, flow, fresh, node, sets
 
@@ -208,3 +212,36 @@ def test_each_attempt_is_a_span_and_each_run_one_trace(monkeypatch):
     assert spans[2].parent.span_id == spans[3].context.span_id
     assert len({span.context.trace_id for span in spans} - {other.context.trace_id}) == 1
     assert "hunter2" not in spans[0].to_json()
+
+
+@pytest.mark.postgres
+@pytest.mark.django_db(transaction=True)
+def test_invoke_goes_on_though_an_events_writer_takes_the_lock_after_its_attempt(monkeypatch):
+    on_its_way, recorded, holding = threading.Event(), threading.Event(), threading.Event()
+    locked, fenced = side_writes.locked, failure.fenced
+
+    @contextmanager
+    def late(run, **options):
+        on_its_way.set()
+        recorded.wait(30)
+        with locked(run, **options) as found:
+            holding.set()
+            time.sleep(0.2)
+            yield found
+
+    @contextmanager
+    def recording(run):
+        with fenced(run) as found:
+            yield found
+        recorded.set()
+        assert holding.wait(30)
+
+    def step(ctx):
+        if ctx.attempt == 1:
+            ctx.emit("trying")
+            on_its_way.wait(30)
+            raise ConnectionError
+
+    monkeypatch.setattr(side_writes, "locked", late)
+    monkeypatch.setattr(failure, "fenced", recording)
+    assert runs.invoke(flow(node("step", step, retry=Retry(2, delay=0)))).status == "completed"
