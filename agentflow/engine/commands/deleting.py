@@ -47,8 +47,8 @@ def delete(*, runs: QuerySet[Run], **_others: Any) -> dict[str, int]:
         for batch in in_batches(sorted(roots, reverse=True)):
             effects.keep_for_good(batch)
             files.forget(batch)
-            for model, root in TABLES:
-                counts.update(QuerySet.delete(model.objects.filter(**{f"{root}__in": batch}))[1])
+            for model, field in TABLES:
+                counts.update(QuerySet.delete(model.objects.filter(**{f"{field}__in": batch}))[1])
         for graph, thread in shared:
             _call_next(graph, thread)
     return dict(counts)

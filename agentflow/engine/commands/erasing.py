@@ -167,9 +167,9 @@ def _empty(roots: Sequence[UUID]) -> None:
     events = Event.objects.filter(root__in=roots)
     events.exclude(kind__in=(*_ENDINGS, "forked")).delete()
     events.exclude(kind="forked").update(payload="{}")
-    for pk, payload in events.filter(kind="forked").values_list("pk", "payload"):
+    for id, payload in events.filter(kind="forked").values_list("pk", "payload"):
         source = loads(payload)
-        Event.objects.filter(pk=pk).update(payload=dumps({name: source[name] for name in ("checkpoint", "run")}))
+        Event.objects.filter(pk=id).update(payload=dumps({name: source[name] for name in ("checkpoint", "run")}))
 
 
 def _detach(reached: list[Run]) -> None:
