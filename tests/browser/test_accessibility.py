@@ -140,6 +140,12 @@ def test_the_admins_pages(site, page, audit, settings):
     for path in ADMIN_PAGES:
         assert page.goto(f"{site}/admin/agentflow/{path.format(**office.ids)}").ok
         audit(path, OURS_IN_THE_ADMIN)
+    page.goto(f"{site}/admin/agentflow/run/{office.ids['erasable']}/change/")
+    follow(page, "Erase…")
+    audit("erase", OURS_IN_THE_ADMIN)
+    press(page, "Erase for good")
+    assert "This run was erased" in page.locator("#af-erased").inner_text()
+    audit("erased", OURS_IN_THE_ADMIN)
     settings.ROOT_URLCONF = "tests.admin.row_urls"
     assert page.goto(f"{site}/office/bank/account/{account.pk}/change/").ok
     audit("row", OURS_IN_THE_ADMIN)

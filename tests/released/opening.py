@@ -56,6 +56,8 @@ def main(path):
     report["rows"] = {thread: sorted(map(describe, Ledger.objects.filter(key=thread))) for thread in threads}
     new = PendingResponse.objects.exclude(pk__in=asked).exclude(kind="interrupt")
     report["asks"] = {thread: new.filter(run__thread=thread).count() for thread in threads}
+    erased = map(runs.erase, Run.objects.filter(parent=None))
+    report["erased"] = sorted({(str(run.state), run.reason, run.thread in threads) for run in erased})
     return report
 
 

@@ -65,3 +65,7 @@ def test_every_run_finishes_with_each_business_row_written_once(report, expected
 
 def test_no_question_is_asked_again(report, expected):
     assert report["asks"] == expected("asks")
+
+
+def test_every_run_can_be_erased(report):
+    assert report["erased"] == [["{}", "Erased", False]]
