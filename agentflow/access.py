@@ -16,7 +16,7 @@ from agentflow.models import Checkpoint, PendingResponse, Run, Tag, audience, li
 from agentflow.models.audience import in_scope
 from agentflow.models.base import alias
 from agentflow.models.message import Delivery, Message, addressees
-from agentflow.models.planner import spelled_out
+from agentflow.models.planner import UNRELEASED, spelled_out
 from agentflow.models.run import UNFINISHED
 from agentflow.runs import send
 
@@ -134,7 +134,7 @@ def is_a_chats(thread: str | None) -> bool:
 def neighbours(run: Run) -> QuerySet[Run]:
     """The other runs that hold this run's thread, or that it may remember."""
     others = Run.objects.filter(graph=run.graph, thread=run.thread, depth=0).exclude(pk=run.pk)
-    return others.filter(released=False, status__in=spelled_out((*UNFINISHED, "completed")))
+    return others.filter(UNRELEASED, status__in=spelled_out((*UNFINISHED, "completed")))
 
 
 def bar_to_sharing(user: Any, sharing: QuerySet[Run]) -> Literal["permission", "scope"] | None:

@@ -12,7 +12,7 @@ def test_start_takes_a_priority_and_a_lane_which_show_prints(db, capsys):
     flow("a")
     run = command("start", "flow", "--priority", "-5", "--lane", "acme").strip()
     assert re.search(r"Priority +-5\nLane +acme\n", command("show", run))
-    assert "priority must be" in refusal(capsys, "start", "flow", "--priority", "101")[1]
+    assert "from -100 to 100" in refusal(capsys, "start", "flow", "--priority", "101")[1]
 
 
 def test_only_a_limited_step_names_its_limits_in_the_export():

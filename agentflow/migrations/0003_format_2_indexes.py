@@ -5,6 +5,8 @@ from typing import Any
 import django.db.models.functions.text
 from django.db import migrations, models
 
+_UNRELEASED = models.expressions.RawSQL("NOT released", (), models.BooleanField())
+
 
 def _online(schema_editor: Any) -> dict[str, bool]:
     return {"concurrently": True} if schema_editor.connection.vendor == "postgresql" else {}
@@ -78,8 +80,8 @@ class Migration(migrations.Migration):
             model_name="run",
             index=models.Index(
                 condition=models.Q(
+                    _UNRELEASED,
                     ("parent__isnull", True),
-                    ("released", False),
                     ("status__in", ("queued", "running", "waiting", "blocked", "failed")),
                 ),
                 fields=["thread", "graph", "position", "id"],
@@ -89,7 +91,7 @@ class Migration(migrations.Migration):
         AddIndex(
             model_name="run",
             index=models.Index(
-                condition=models.Q(("ended_at__isnull", False), ("parent__isnull", True), ("released", False)),
+                condition=models.Q(_UNRELEASED, ("ended_at__isnull", False), ("parent__isnull", True)),
                 fields=["thread", "graph", "status", "ended_at", "id"],
                 name="agentflow_run_memory",
             ),
@@ -98,11 +100,11 @@ class Migration(migrations.Migration):
             model_name="run",
             index=models.Index(
                 condition=models.Q(
+                    _UNRELEASED,
                     ("depth", 0),
-                    ("released", False),
                     ("status__in", ("queued", "running", "waiting", "blocked", "failed", "completed")),
                 ),
-                fields=["thread", "graph", "started_by"],
+                fields=["thread", "graph", "started_by", "id"],
                 name="agentflow_run_sharers",
             ),
         ),

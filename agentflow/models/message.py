@@ -2,7 +2,7 @@ from django.db import models
 from django.db.models import Q
 
 from agentflow.models.base import LINK, Primary
-from agentflow.models.planner import spelled_out
+from agentflow.models.planner import UNRELEASED, spelled_out
 from agentflow.models.run import BEGIN, UNDO, UNFINISHED, Run
 
 
@@ -57,5 +57,5 @@ def addressees(graph: str, thread: str) -> list[Run]:
     One that is being undone still holds the thread. What was meant for it must not reach the run behind it.
     """
     on_thread = Run.objects.filter(graph=graph, thread=thread, parent=None)
-    holders = on_thread.filter(released=False, status__in=spelled_out(UNFINISHED)).order_by("position", "id")
+    holders = on_thread.filter(UNRELEASED, status__in=spelled_out(UNFINISHED)).order_by("position", "id")
     return list(holders.exclude(phase__in=(BEGIN, UNDO)) or holders[:1] or on_thread.order_by("-id")[:1])

@@ -5,11 +5,14 @@ from contextlib import contextmanager
 from typing import Any
 
 from django.db import connections, transaction
-from django.db.models import Q, QuerySet, Subquery
+from django.db.models import BooleanField, Q, QuerySet, Subquery
 from django.db.models.expressions import RawSQL
 from django.db.models.lookups import IsNull
 
 from agentflow.models.base import alias
+
+UNRELEASED = Q(RawSQL("NOT released", (), BooleanField()))
+"""For partial indexes and their queries, which SQLite matches by text. Django 6.1 respells `released=False`."""
 
 # JIT too: a sort that cannot be avoided is priced so high that the query would be compiled.
 _OFF = ("enable_seqscan", "enable_bitmapscan", "enable_hashjoin", "enable_mergejoin", "enable_sort", "jit")

@@ -14,6 +14,7 @@ from agentflow.models.base import LINK, new_id
 from agentflow.models.deletion import Deleted, RunManager
 from agentflow.models.notes import Memo, Options
 from agentflow.models.pending import PendingResponse
+from agentflow.models.planner import UNRELEASED
 
 if TYPE_CHECKING:
     from agentflow.models.checkpoint import Checkpoint
@@ -165,18 +166,18 @@ class Run(models.Model):
             models.Index(
                 name="agentflow_run_holders",
                 fields=["thread", "graph", "position", "id"],
-                condition=Q(parent__isnull=True, released=False, status__in=UNFINISHED),
+                condition=UNRELEASED & Q(parent__isnull=True, status__in=UNFINISHED),
             ),
             models.Index(
                 name="agentflow_run_memory",
                 fields=["thread", "graph", "status", "ended_at", "id"],
-                condition=Q(parent__isnull=True, released=False, ended_at__isnull=False),
+                condition=UNRELEASED & Q(parent__isnull=True, ended_at__isnull=False),
             ),
             models.Index(
                 name="agentflow_run_sharers",
-                fields=["thread", "graph", "started_by"],
+                fields=["thread", "graph", "started_by", "id"],
                 # Top-level by `depth`, or the queries meant for the two above could take this one, and sort it.
-                condition=Q(depth=0, released=False, status__in=(*UNFINISHED, "completed")),
+                condition=UNRELEASED & Q(depth=0, status__in=(*UNFINISHED, "completed")),
             ),
             models.Index(
                 "thread",

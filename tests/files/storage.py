@@ -38,4 +38,5 @@ class Bucket(Storage):
 def storages_in(folder):
     """A STORAGES setting whose default is a bucket in this folder."""
     folder.mkdir(exist_ok=True)
-    return {**settings.STORAGES, "default": {"BACKEND": f"{__name__}.Bucket", "OPTIONS": {"location": str(folder)}}}
+    bucket = {"BACKEND": f"{__name__}.Bucket", "OPTIONS": {"location": str(folder)}}
+    return {"staticfiles": settings.STORAGES["staticfiles"], "default": bucket}

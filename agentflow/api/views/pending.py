@@ -91,7 +91,7 @@ class Reassign(View):
     def post(self, request: Request, id: str) -> Response:
         """Hands an open question to other users, groups or guests.
 
-        It needs `agentflow.change_pendingresponse`, unless the question has `delegate` and you may answer it.
+        Permission: `agentflow.change_pendingresponse`, unless the question has `delegate` and you may answer it.
         """
         pending, given = _to_reassign(request.user, id), self.given
         to = [*_users(given.get("users", [])), *_groups(given.get("groups", [])), *_guests(given.get("guests", []))]

@@ -18,6 +18,7 @@ from agentflow.graph.registry import GRAPHS
 from agentflow.graph.state import Delta, check_fit
 from agentflow.models import Run
 from agentflow.models.effect import Effect, to_undo
+from agentflow.models.planner import UNRELEASED
 from agentflow.models.run import BEGIN, JOIN, RETURN, SPLIT, UNDO
 
 
@@ -146,7 +147,7 @@ def remembered(run: Run) -> Run | None:
     """The run whose state a new one on a `release=False` thread continues from."""
     if not run._options.keep:
         return None
-    thread = Run.objects.filter(graph=run.graph, thread=run.thread, parent=None, released=False)
+    thread = Run.objects.filter(UNRELEASED, graph=run.graph, thread=run.thread, parent=None)
     return thread.filter(status="completed", ended_at__isnull=False).order_by("-ended_at", "-id").first()
 
 

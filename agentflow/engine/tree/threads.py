@@ -9,7 +9,7 @@ from agentflow.engine import db
 from agentflow.engine.queue import broker
 from agentflow.engine.tree.transaction import Tree
 from agentflow.models import Run, Tag
-from agentflow.models.planner import spelled_out
+from agentflow.models.planner import UNRELEASED, spelled_out
 from agentflow.models.run import BEGIN, UNFINISHED
 
 IN_LINE = "Waiting for the run ahead of it on its thread"
@@ -30,7 +30,7 @@ def holders(graph: str, thread: str) -> QuerySet[Run]:
 
     A run joins behind all of these and a fork takes position 0, so whichever have begun are at the front.
     """
-    found = runs_on(graph, thread).filter(released=False, status__in=spelled_out(UNFINISHED))
+    found = runs_on(graph, thread).filter(UNRELEASED, status__in=spelled_out(UNFINISHED))
     return found.order_by("-position", "-id")
 
 

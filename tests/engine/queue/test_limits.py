@@ -343,7 +343,7 @@ def test_a_run_with_no_limit_never_reads_their_tables(django_assert_max_num_quer
         ({"rate": "5"}, "whole number"),
         ({"rate": 1, "per": 0}, "more than 0"),
         ({"rate": 1, "per": -1}, "not negative"),
-        ({"rate": 1, "per": float("nan")}, "number of seconds"),
+        ({"rate": 1, "per": float("nan")}, "seconds or a timedelta"),
         ({"concurrency": 1, "per": 60}, "only to a rate"),
         ({"rate": 1, "key": "payee"}, "function of state"),
     ],

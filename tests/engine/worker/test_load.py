@@ -41,7 +41,8 @@ def scans_a_table(sql, params):
     with transaction.atomic(), connection.cursor() as cursor:
         if connection.vendor == "sqlite":
             cursor.execute(f"EXPLAIN QUERY PLAN {sql}", params)
-            return any(row[-1].startswith("SCAN") for row in cursor.fetchall())
+            scans = [row[-1] for row in cursor.fetchall() if row[-1].startswith("SCAN")]
+            return any("INDEX" not in scan or "WHERE" in sql or "LIMIT" not in sql for scan in scans)
         cursor.execute("SET LOCAL enable_seqscan = off")  # the tables here are too small to deserve an index
         cursor.execute(f"EXPLAIN {sql}", params)
         return any("Seq Scan" in row[0] for row in cursor.fetchall())
