@@ -36,7 +36,7 @@ SHORT = {
     "tests/engine/worker/test_crashes.py": ("sqlite", "pgbouncer"),
     "tests/engine/worker/test_limits_on_clusters.py": ("sqlite", "pgbouncer"),
     "tests/engine/worker/test_steps.py": ("sqlite", "pgbouncer"),
-    "tests/erasing/test_erasing.py::test_no_marker": BOTH,
+    "tests/erasing/test_erasing.py": BOTH,
     "tests/files/test_pruning.py": BOTH,
     "tests/graph/": ("sqlite",),
     "tests/project/test_demo.py": ("pgbouncer",),
