@@ -55,7 +55,7 @@ def spelling(value: Any) -> bytes | None:
 
 
 def has_details(plain: Any) -> bool:
-    return next(_carried(plain, ()), None) is not None
+    return spelling(plain) is None and next(_carried(plain, ()), None) is not None
 
 
 def dumps(plain: Any) -> str:
@@ -65,7 +65,7 @@ def dumps(plain: Any) -> str:
 def dumps_exact(plain: Any) -> str:
     """For storage. An object's details go under a repeat of its first key, so format 1 finds just the object."""
     text = dumps(plain)
-    if not (found := list(_carried(plain, ()))):
+    if spelling(plain) is not None or not (found := list(_carried(plain, ()))):
         return text
     if isinstance(plain, dict) and plain:
         return f"{_OPENING}{{{dumps(next(iter(plain)))}:{dumps(found)},\n{text[1:]}"

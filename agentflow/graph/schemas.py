@@ -25,13 +25,12 @@ _BINARY = "$base64"
 
 def validator(schema: Any, config: Any) -> SchemaValidator:
     """Reads all that `serializer` writes, and stops at a collection's first bad item of what may be a million."""
-    built: SchemaValidator = _built(SchemaValidator, _copy(schema, config, _for_reading), config)
-    return built
+    # With what pydantic has already built for a model, its fields would keep their own way.
+    return SchemaValidator(_copy(schema, config, _for_reading), config, _use_prebuilt=False)
 
 
 def serializer(schema: Any, config: Any) -> SchemaSerializer:
-    built: SchemaSerializer = _built(SchemaSerializer, _copy(schema, config, _for_writing), config)
-    return built
+    return SchemaSerializer(_copy(schema, config, _for_writing), config, _use_prebuilt=False)
 
 
 def kinds(schema: Any) -> set[str]:
@@ -46,13 +45,6 @@ def members(schema: Any) -> set[str]:
 def is_masked(kind: Any) -> bool:
     """Whether pydantic writes stars in place of such a value."""
     return isinstance(kind, type) and issubclass(kind, SecretStr | SecretBytes | Secret)
-
-
-def _built(kind: Any, schema: Any, config: Any) -> Any:
-    try:
-        return kind(schema, config, _use_prebuilt=False)  # or a model's fields would keep their own way
-    except TypeError:  # pydantic 2.12 has no such argument
-        return kind(schema, config)
 
 
 def _is_schema(part: Any) -> bool:

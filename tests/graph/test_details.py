@@ -1,6 +1,5 @@
 """What JSON leaves out of a value is stored beside it, and shown to nobody."""
 
-import json
 import math
 import threading
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -16,6 +15,7 @@ from django.utils.translation import gettext_lazy, override
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel, PrivateAttr, SecretStr, field_serializer
+from pydantic_core import from_json
 
 from agentflow import InvalidGraph, InvalidState
 from agentflow.graph.codec import Key
@@ -49,7 +49,7 @@ def through_storage(annotation, value):
     key = Key("value", annotation)
     text = dumps_exact({"value": key.encode(value, None)})
     assert "\x00" not in text
-    assert dumps(json.loads(text)) == dumps(loads(text))  # which is all that format 1 and a client see
+    assert dumps(from_json(text)) == dumps(loads(text))  # which is all that format 1 and a client see
     return key.decode(loads(text)["value"], None)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple
 
 import pytest
-from pydantic import VERSION, AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from typing_extensions import TypedDict
 
 from agentflow import InvalidState
@@ -49,7 +49,7 @@ class Pair(NamedTuple):
         (list[Item | bool], BAD),
         (list[Item] | set[Item] | None, BAD),
         (Annotated[list[Item], AfterValidator(sorted)], BAD),
-        *([] if VERSION.startswith("2.12.") else [(Model, {"children": [{"default": BAD}]})]),
+        (Model, {"children": [{"default": BAD}]}),
         (Annotated[Model | Other, Field(discriminator="type")], {"type": "other", "default": BAD}),
         (Data, {"items": BAD}),
         (Pair, [BAD]),
