@@ -24,7 +24,7 @@ from agentflow.models.pending import PendingResponse
 from agentflow.models.planner import looked_up
 from agentflow.models.run import Run
 
-ANSWER = "agentflow.answer_pendingresponse"
+ANSWER, REASSIGN = "agentflow.answer_pendingresponse", "agentflow.change_pendingresponse"
 _BATCH = 20
 
 
@@ -145,11 +145,11 @@ def active_users() -> QuerySet[Any]:
     return users.filter(is_active=True) if users_have("is_active") else users
 
 
-def permission_holders() -> Q | None:
-    """Users who may answer unassigned reviews, as Django's own tables record it. None if they do not."""
+def permission_holders(permission: str = ANSWER) -> Q | None:
+    """Users who hold it, as Django's own tables record that. None if they do not."""
     if not users_have("groups", "user_permissions", "is_superuser"):
         return None
-    app, codename = ANSWER.split(".")
+    app, codename = permission.split(".")
     holds = Q(is_superuser=True)
     for path in ("user_permissions", "groups__permissions"):
         granted = {f"{path}__codename": codename, f"{path}__content_type__app_label": app}
@@ -157,18 +157,20 @@ def permission_holders() -> Q | None:
     return holds
 
 
-def answerers(pending: PendingResponse) -> QuerySet[Any]:
-    """The active users who can still answer."""
+def answerers(pending: PendingResponse, *, afresh: bool = False) -> QuerySet[Any]:
+    """The active users who can still answer or, with `afresh`, who could if none had yet."""
     current = pending.assignees.filter(current=True)
     found = Q(pk__in=current.exclude(user=None).values("user"))
     if users_have("groups"):
         found |= Q(pk__in=active_users().filter(groups__name__in=current.values("group")).values("pk"))
     if pending.audience == "permission" and (holders := permission_holders()):
         found |= holders
-    free = active_users().filter(found).exclude(pk__in=pending.decisions.exclude(by=None).values("by"))
-    if column := address_column():
-        as_guest = pending.decisions.filter(is_guest=True, username=OuterRef("_address"))
-        free = free.alias(_address=column).filter(~Exists(as_guest))
+    free = active_users().filter(found)
+    if not afresh and pending._terms.quorum > 1:  # or else its first answer has closed it
+        free = free.exclude(pk__in=pending.decisions.exclude(by=None).values("by"))
+        if column := address_column():
+            as_guest = pending.decisions.filter(is_guest=True, username=OuterRef("_address"))
+            free = free.alias(_address=column).filter(~Exists(as_guest))
     if not pending.allow_starter:
         editors = Editor.objects.filter(root_id=pending.root_id).values("user")
         free = free.exclude(pk__in=editors).exclude(pk=pending.started_by_id)
@@ -195,6 +197,16 @@ def able(pending: PendingResponse, address: str = "") -> Iterator[Any]:
     for one in chain(invited, _in_batches(users)):
         if (not address or address_of(one) == address.lower()) and (isinstance(one, Guest) or _sees(one, pending)):
             yield one
+
+
+def able_users(pending: PendingResponse, *, afresh: bool) -> Iterator[Any]:
+    return (user for user in _in_batches(answerers(pending, afresh=afresh)) if _sees(user, pending))
+
+
+def operators(pending: PendingResponse) -> list[Any]:
+    """The users who may reassign the question."""
+    holders = permission_holders(REASSIGN)
+    return [] if holders is None else [user for user in active_users().filter(holders) if _sees(user, pending)]
 
 
 def _in_batches(users: QuerySet[Any]) -> Iterator[Any]:

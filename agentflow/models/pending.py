@@ -65,6 +65,8 @@ class PendingResponse(models.Model):
     assigned = models.TextField(default="", db_default="")
     # It had changed hands, and closed in a way that asks again. The next question with its key takes its people.
     stays = models.BooleanField(default=False, db_default=False)
+    # It had too few people when they were last counted. `shortage.of` says whether it has now.
+    was_short = models.BooleanField(default=False, db_default=False)
     claimant = models.ForeignKey(
         settings.AUTH_USER_MODEL, null=True, db_default=None, related_name="+", db_index=False, **LINK
     )
@@ -86,6 +88,7 @@ class PendingResponse(models.Model):
             models.Index(name="agentflow_response_closed", fields=["closed_at", "id"]),
             models.Index(name="agentflow_response_closed_in", fields=["graph", "closed_at", "id"]),
             models.Index(name="agentflow_response_stays", fields=["run"], condition=Q(stays=True)),
+            models.Index(name="agentflow_response_short", fields=["status", "id"], condition=Q(was_short=True)),
         )
         constraints = (
             models.UniqueConstraint(name="agentflow_response_one_open", fields=["run"], condition=Q(status="open")),

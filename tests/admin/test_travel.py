@@ -29,8 +29,8 @@ def waiting(operator):
 def test_a_preview_shows_the_changes_the_next_step_and_the_repeats_and_writes_nothing(client, waiting):
     before = Checkpoint.objects.count()
     page = preview(client, fork_url(waiting, waiting.history()[0]), {"amount": "700"})
-    assert "Amount 750 700 Next step draft Effects that will happen again draft " in page.text("af-preview")
-    assert "It will be cancelled." in page.text("af-preview")
+    assert "Amount 750 700 Next step draft Effects that will happen again draft: has run once (fork a) " in page.text("af-preview")
+    assert "The original will be cancelled." in page.text("af-preview")
     assert (Run.objects.get().status, Checkpoint.objects.count()) == ("waiting", before)
 
 
@@ -52,7 +52,7 @@ def test_a_payment_made_after_the_preview_stops_the_fork_and_is_listed(client, o
     testing.drain()
     again = Page(confirm(client, url, page))
     assert "nothing was done" in again.text()
-    assert again.text("af-repeats").startswith("pay ")
+    assert again.text("af-repeats").startswith("pay: ")
     assert (Run.objects.count(), Ledger.objects.count()) == (1, 1)
 
 
@@ -67,7 +67,7 @@ def test_cancelling_the_original_needs_the_permission_to_cancel(client, waiting)
     client.force_login(StaffFactory(permissions=["view_run", "fork_run"]))
     url = fork_url(waiting, waiting.head)
     page = preview(client, url, cancel="on")
-    assert "It goes on too" in page.text("af-preview")
+    assert "The original goes on too" in page.text("af-preview")
     client.post(url, typed(page, cancel="on", confirm=page.button("confirm")))
     assert sorted(Run.objects.values_list("status", flat=True)) == ["queued", "waiting"]
 
@@ -132,23 +132,23 @@ def test_a_step_that_raised_may_have_taken_effect(client, operator, options):
 
     run = runs.invoke(one_step(pay, atomic=False, **options))
     page = preview(client, fork_url(run, run.head))
-    assert page.text("af-attempts").startswith("work These steps were attempted")
+    assert page.text("af-repeats").startswith("work: was attempted")
     assert "None." not in page.text("af-preview")
 
 
 def test_a_running_step_may_have_taken_effect_though_the_fork_cancels_it(client, operator):
     run = runs.start(one_step(lambda: None))
     url = fork_url(run, run.head)
-    assert not preview(client, url).has("af-attempts")
+    assert not preview(client, url).has("af-repeats")
     Run.objects.update(status="running", leased=True)
     page = preview(client, url)
-    assert page.text("af-attempts").startswith("work ")
-    assert "It will be cancelled." in page.text("af-preview")
+    assert page.text("af-repeats").startswith("work: was attempted")
+    assert "The original will be cancelled." in page.text("af-preview")
     runs.cancel(run)
-    assert preview(client, url).text("af-attempts").startswith("work ")
+    assert preview(client, url).text("af-repeats").startswith("work: was attempted")
 
 
 def test_an_edit_that_turns_a_route_back_lists_the_repeats(client, operator):
     run = runs.invoke(looping(), {"size": 1}, pause_after=["turn"])
     page = preview(client, f"{RUNS}{run.pk}/edit/", {"size": "2"})
-    assert page.text("af-repeats").startswith("turn ")
+    assert page.text("af-repeats").startswith("turn: ")

@@ -80,14 +80,14 @@ def test_the_original_is_told_what_its_forks_have_had_approved_and_nothing_else(
     assert [f"${amount}?" in note for amount in (5, 6, 7)] == [False, False, True]
 
 
-def test_among_a_maps_approvals_the_same_question_comes_first(client, manager):
+def test_of_a_maps_approvals_only_that_of_the_same_item_is_named(client, manager):
     run = runs.invoke(each(node("pay", Review("Pay {item}?", assign="managers"))), {"items": [1, 2, 3, 4, 5]})
     for pending in run.pending.order_by("title"):
         reviews.answer(pending, by=manager)
     again = runs.advance(runs.fork(run.history()[0])).pending.get(title="Pay 1?")
     note = read(client, url(again)).text("af-repeat")
-    assert "do it again. “Pay 1?” was approved" in note
-    assert note.endswith("Others were approved at this step too.")
+    assert "“Pay 1?” was approved" in note
+    assert note.count("approved") == 1
 
 
 def test_a_forks_pause_carries_no_warning_about_approving(db, client):

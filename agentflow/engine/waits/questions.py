@@ -13,7 +13,7 @@ from agentflow.engine.state import reviews
 from agentflow.engine.state.reviews import People, Question
 from agentflow.engine.tree import notify
 from agentflow.engine.tree.transaction import Tree
-from agentflow.engine.waits import parking
+from agentflow.engine.waits import parking, shortages
 from agentflow.graph import clock
 from agentflow.graph.plain import dumps, dumps_exact, has_details, loads
 from agentflow.graph.review import APPROVE
@@ -21,6 +21,7 @@ from agentflow.graph.terms import Terms
 from agentflow.models import PendingResponse, Run, audience
 from agentflow.models.assignee import Assignee
 from agentflow.models.run import NEEDS_FORMAT_2
+from agentflow.models.shortage import Shortage
 
 
 def ask(tree: Tree, run: Run, question: Question) -> PendingResponse:
@@ -39,18 +40,14 @@ def ask(tree: Tree, run: Run, question: Question) -> PendingResponse:
 def ask_again(
     tree: Tree, run: Run, question: Question, replaces: PendingResponse, *, keep_assignees: bool
 ) -> PendingResponse:
-    """After a reviewer's change. The deadline and the reminders stay. Follow it with `confirm`."""
+    """After a reviewer's change. The deadline and the reminders stay."""
     question = replace(question, delegate=replaces.delegate, bulk=replaces.bulk)
     pending = _store(tree, run, question, replaces if keep_assignees else None, replaces.due_at)
+    if pending._terms.handed:  # the changer's approval, recorded next, takes one from both those needed and those able
+        _make_up_numbers(pending)
     notify.move_reminders(replaces, pending)
     announce(tree, run, pending)
     return pending
-
-
-def confirm(pending: PendingResponse) -> None:
-    """Once the changer's own approval is recorded, sees that enough people are left."""
-    if pending._terms.handed:
-        _make_up_numbers(pending)
 
 
 def _staying(run: Run, question: Question) -> PendingResponse | None:
@@ -146,10 +143,27 @@ def move_deadline(pending: PendingResponse, start: datetime, seconds: float | No
 
 
 def announce(tree: Tree, run: Run, pending: PendingResponse, **details: Any) -> None:
-    data = {"pending": pending.pk, "key": pending.key, "kind": pending.kind, "title": pending.title}
-    tree.log(run, "waiting", {**data, **details})
+    _tell(tree, run, pending, shortages.count(pending), details)
     if run.status != "blocked":
         wait_for(tree, run, pending)
+
+
+def confirm(pending: PendingResponse) -> None:
+    """Once the changer's own approval is recorded, sees that enough people are left."""
+    if pending._terms.handed:
+        _make_up_numbers(pending)
+
+
+def recount(tree: Tree) -> None:
+    """After an edit has barred its editor: announces again each open question that this leaves short of people."""
+    for pending, short in shortages.after_barring(tree):
+        _tell(tree, tree.get(pending.run_id), pending, short, {})
+
+
+def _tell(tree: Tree, run: Run, pending: PendingResponse, short: Shortage, details: dict[str, Any]) -> None:
+    shortages.mark(pending, short)
+    data = {"pending": pending.pk, "key": pending.key, "kind": pending.kind, "title": pending.title}
+    tree.log(run, "waiting", {**data, **details, **({"shortage": short} if short else {})})
     notify.requested(tree, pending)
 
 

@@ -17,7 +17,7 @@ from agentflow.engine import db
 from agentflow.engine.execution.failure import describe
 from agentflow.engine.worker import calls, mail
 from agentflow.graph.guest import Guest
-from agentflow.models import PendingResponse, audience
+from agentflow.models import PendingResponse, audience, shortage
 from agentflow.models.notice import FOR_EVERYONE, Notice, a_day_of_tries
 
 logger = logging.getLogger("agentflow")
@@ -72,10 +72,23 @@ def _prepare(notice: Notice) -> Callable[[], None] | None:
         people = _people(pending, notice.kind)
         return partial(calls.make, notice.function, calls.about_the_question(notice, pending, people))
     if notice.recipient:
-        people = _people(pending, notice.kind, notice.recipient)
-        return partial(mail.send, mail.compose(notice, pending, people[0])) if people else None
+        return _prepare_mail(notice, pending)
     _make_one_for_each(notice, pending)
     return None
+
+
+def _prepare_mail(notice: Notice, pending: PendingResponse) -> Callable[[], None] | None:
+    if people := _people(pending, notice.kind, notice.recipient):
+        return partial(mail.send, mail.compose(notice, pending, people[0]))
+    for operator in _to_warn(pending):
+        if audience.address_of(operator) == notice.recipient.lower():
+            return partial(mail.send, mail.compose_warning(notice, pending, operator))
+    return None
+
+
+def _to_warn(pending: PendingResponse) -> list[Any]:
+    """Those who can mend it, while it has too few people. A reminder finds it so if its people have left since."""
+    return audience.operators(pending) if shortage.of(pending) else []
 
 
 def _is_stale(notice: Notice, pending: PendingResponse) -> bool:
@@ -94,7 +107,7 @@ def _people(pending: PendingResponse, kind: str, address: str = "") -> list[Any]
 def _make_one_for_each(notice: Notice, pending: PendingResponse) -> None:
     """All that is due about one question is told once, so that an outage ends in no burst."""
     about = Notice.objects.filter(pending=pending.pk)
-    addresses = _addresses(list(audience.able(pending))) if setting("BASE_URL") else []
+    addresses = _addresses([*_to_warn(pending), *audience.able(pending)]) if setting("BASE_URL") else []
     with db.writing():
         is_due = Q(due__lte=time.time()) | Q(attempts__gt=0)
         due = list(about.filter(FOR_EVERYONE, is_due).select_for_update().order_by("id"))

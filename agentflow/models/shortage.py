@@ -1,0 +1,64 @@
+"""Whether a question has fewer people than it needs. The engine, the mail and the pages all ask here."""
+
+from itertools import islice
+from typing import Any, Literal
+from uuid import UUID
+
+from django.utils.translation import gettext as _
+
+from agentflow.models import audience, links
+from agentflow.models.pending import PendingResponse
+
+Shortage = Literal["", "nobody", "too_few", "no_link"]
+_RECOUNTED = 25
+
+
+def of(pending: PendingResponse) -> Shortage:
+    """Empty if enough people can answer, as for any question that is closed."""
+    if pending.status != "open":
+        return ""
+    quorum = pending._terms.quorum
+    return _among(pending, quorum - pending.decisions.count() if quorum > 1 else 1, afresh=False)
+
+
+def if_asked_again(pending: PendingResponse, root: UUID) -> Shortage:
+    """Were it put to the same people in that top-level run, whose editors may be others, with no approval yet."""
+    again = PendingResponse.objects.defer("shown").get(pk=pending.pk)
+    again.root_id = root
+    return _among(again, pending._terms.quorum, afresh=True)
+
+
+def _among(pending: PendingResponse, needed: int, *, afresh: bool) -> Shortage:
+    if pending.audience == "application" or (pending.audience == "permission" and not audience.permission_holders()):
+        return ""
+    users = list(islice(audience.able_users(pending, afresh=afresh), needed))
+    if len(users) == needed:
+        return ""
+    guests = audience.able_guests().filter(pending=pending).values_list("guest", flat=True)
+    people = len(users) + len(set(guests) - set(map(audience.address_of, users)))
+    if people < needed:
+        return "too_few" if people else "nobody"
+    return "" if links.site() else "no_link"
+
+
+def in_words(shortage: Shortage) -> str:
+    return {
+        "": "",
+        "nobody": _(
+            "Nobody can answer this. Its group is missing or empty, or its people are inactive, cannot see the run, "
+            "have already approved, or may not because they started or edited the run. Reassign it, or add someone "
+            "to its group."
+        ),
+        "too_few": _("This needs more approvals than its people can give. Hand it to more people."),
+        "no_link": _("This needs a guest's answer, and this site is not set up to mail guests their links."),
+    }[shortage]
+
+
+def still_short(viewer: Any, but: list[UUID], limit: int, **only: Any) -> list[tuple[UUID, str]]:
+    """The ids and titles of questions in the viewer's scope that the engine found short, and that still are.
+
+    Each is counted again, since people may have joined, so only the newest are looked at.
+    """
+    marked = PendingResponse.objects.filter(audience.in_scope(viewer, "root"), was_short=True, status="open", **only)
+    newest = marked.exclude(pk__in=but).defer("shown", "description").order_by("-id")[:_RECOUNTED]
+    return [(one.pk, one.title) for one in islice(filter(of, newest), limit)]
