@@ -46,7 +46,22 @@ async def ask(
     kept = decision["arguments"] if written.keys() <= shown.keys() else {}
     given = {name: value for name, value in written.items() if name in kept or not kept}
     moved = {name: value for name, value in kept.items() if shown.get(name, ...) != value}
-    return ToolApproved(override_args=copied({**moved, **given, **decision["changed"]}))
+    changed = {name: _as_sparse(new, shown.get(name), written.get(name)) for name, new in decision["changed"].items()}
+    return ToolApproved(override_args=copied({**moved, **given, **changed}))
+
+
+def _as_sparse(changed: Any, shown: Any, written: Any) -> Any:
+    """Less the empty defaults that neither the model nor the reviewer set, which a partial update would write."""
+    kinds = {type(changed), type(shown), type(written)}
+    if kinds == {list} and len(changed) == len(shown) == len(written):
+        return list(map(_as_sparse, changed, shown, written))
+    if kinds != {dict} or not written.keys() <= shown.keys():
+        return changed
+    return {
+        name: _as_sparse(value, shown.get(name), written.get(name))
+        for name, value in changed.items()
+        if name in written or value or value != shown.get(name, ...)
+    }
 
 
 async def wait(turn: Turn, part: ToolCallPart) -> Any:

@@ -15,11 +15,11 @@ from queue import Empty, SimpleQueue
 from typing import Any, cast
 
 from asgiref.sync import AsyncToSync, SyncToAsync
-from pydantic_core import from_json, to_json
 
 from agentflow import AgentflowError, Context, StepTimeout
 from agentflow.agents.wrapped import failures
 from agentflow.errors import _Diverged
+from agentflow.graph.plain import dumps_exact, loads
 
 Entry = dict[str, Any]
 """A call's `key`, with its `value`, its `error`, or `same` if the value is that of the key's last entry."""
@@ -39,7 +39,7 @@ def context() -> Context:
 
 
 def copied(plain: Any) -> Any:
-    return from_json(to_json(plain, inf_nan_mode="constants"))
+    return loads(dumps_exact(plain))
 
 
 @dataclass(frozen=True)

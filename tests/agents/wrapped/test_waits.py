@@ -17,6 +17,7 @@ from agentflow.testing import drain
 from tests.agents.scripts import Script, call
 from tests.agents.wrapped.helpers import answer, book, booked, invoke, pay, results, wrap
 from tests.bank.models import Ledger
+from tests.graph.values import Patch
 from tests.inbox.reading import read, typed
 from tests.support.factories import StaffFactory
 
@@ -50,6 +51,24 @@ def test_a_reviewer_changes_a_call_and_the_model_is_told():
         f"From the review of pay ({run.state['messages'][2]['call_id']}): "
         """The call ran with these arguments changed: {"amount":"15"}. The reviewer's comment: Our limit.""",
     ]
+
+
+@pytest.mark.parametrize(("changes", "name"), [({}, "Ann"), ({"patch": {"name": "Bo", "email": None}}, "Bo")])
+def test_a_reviewed_partial_update_blanks_no_other_field(changes, name):
+    def update(customer: int, patch: Patch) -> dict:
+        return patch.model_dump(exclude_unset=True)
+
+    model = Script(call("update", customer=1, patch={"name": "Ann"}), "Done.")
+    run = invoke(model, update, graph={"approval": {"update": Review("OK?", edit=["patch"])}})
+    assert (answer(decide(run, changes=changes)), model.heard()[0]) == ("Done.", {"name": name})
+
+
+def test_an_output_functions_result_keeps_its_details():
+    def finish(name: str) -> Patch:
+        return Patch(name=name)
+
+    run = invoke(Script(call("final_result", name="Ann")), output_type=finish)
+    assert answer(run).model_fields_set == {"name"}
 
 
 def test_each_call_has_its_own_review_and_a_rejection_goes_to_the_model():
