@@ -19,6 +19,7 @@ from agentflow import (
     Ref,
     Review,
     Secret,
+    Transient,
     Wait,
     append,
     runs,
@@ -31,7 +32,7 @@ from agentflow.models.data_key import DataKey
 from agentflow.models.start_key import StartKey
 from tests.bank.models import Account
 from tests.secret_state.helpers import IBAN, MARKER, OTHER, Private, tables_with
-from tests.support.factories import AccountFactory
+from tests.support.factories import AccountFactory, UserFactory
 from tests.support.kit import (
     after,
     ask,
@@ -331,3 +332,26 @@ class TestDeploys:
         versions.append(runs.fork(after(fresh(run), "a")).version)
         assert min(versions) > 1000
         assert fresh(run)._version == 1
+
+
+def test_a_step_that_writes_a_secret_keeps_its_transients():
+    state = state_of(iban=Secret[str], client=Transient[object], n=int)
+    steps = sets("open", iban=IBAN, client=[1, 2]), node("use", lambda client: {"n": len(client)})
+    assert runs.invoke(flow(*steps, state=state)).state["n"] == 2
+
+
+def test_a_quorum_sees_a_changed_secret_and_the_step_gets_it():
+    ana, ben = UserFactory.create_batch(2, groups=["managers"])
+    got, gate = [], Review("Pay?", edit=["iban"], assign="managers", quorum=2)
+    run = runs.invoke(flow(node("pay", lambda iban: got.append(iban), approval=gate), state=Private), {"iban": IBAN})
+    run = decide(run, by=ana, changes={"iban": OTHER})
+    assert run.pending.get().values == {"iban": OTHER}
+    assert (decide(run, by=ben, changes={"iban": OTHER}).status, got) == ("completed", [OTHER])
+    assert not tables_with()
+
+
+def test_erasing_a_run_deletes_its_data_key():
+    run = runs.invoke(flow("a", state=Private), {"iban": IBAN}, idempotency_key="k")
+    runs.erase(run)
+    assert not DataKey.objects.exists()
+    assert runs.start("flow", {"iban": IBAN}, idempotency_key="k") == run

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from agentflow.engine.state.visits import Visit, check_size
+from agentflow.engine.state.visits import Visit, changed
 from agentflow.errors import UnreadableSecret, _Misfit
 from agentflow.graph import secret
 from agentflow.graph.codec import dumps_exact
@@ -71,18 +71,10 @@ def change(visit: Visit, delta: Delta, after: State) -> tuple[Delta, State]:
     names = [name for name in visit.plan.codec.secrets if name in delta.set or name in delta.add]
     if not names:
         return delta, after
-    old = visit.frame.state.values
     delta = replace(delta, set=dict(delta.set), add=dict(delta.add), raw=dict(delta.raw), same=list(delta.same))
     for name in names:
-        _seal(delta, name, old, after.values[name], partial(value, visit.run, name))
-    sealed = State({name: old[name] for name in names if name in old}, visit.frame.state.sizes).after(
-        Delta(
-            set={name: delta.set[name] for name in names if name in delta.set},
-            add={name: delta.add[name] for name in names if name in delta.add},
-        )
-    )
-    sizes = {**after.sizes, **{name: sealed.sizes[name] for name in names}}
-    return delta, check_size(replace(after, values={**after.values, **sealed.values}, sizes=sizes), delta)
+        _seal(delta, name, visit.frame.state.values, after.values[name], partial(value, visit.run, name))
+    return delta, changed(visit, delta, after.transients)
 
 
 def _seal(delta: Delta, name: str, old: Mapping[str, Any], whole: Any, seal: Callable[[Any], Any]) -> None:

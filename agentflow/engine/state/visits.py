@@ -109,11 +109,7 @@ def out_of_or_later(plan: Plan, source: str, state: State) -> Way:
 
 def changed(visit: Visit, delta: Delta, transients: dict[str, Any] | None = None) -> State:
     """The state after a change, if it is within the limit."""
-    return check_size(visit.frame.state.after(delta, transients), delta)
-
-
-def check_size(state: State, delta: Delta) -> State:
-    limit = setting("MAX_STATE_BYTES")
+    state, limit = visit.frame.state.after(delta, transients), setting("MAX_STATE_BYTES")
     if state.size > limit and delta.keys:
         key = max(delta.keys, key=state.sizes.__getitem__)
         raise InvalidState(
