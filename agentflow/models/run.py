@@ -1,5 +1,6 @@
 import hashlib
 from decimal import Decimal
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
@@ -44,6 +45,8 @@ later version instead, and leaves it blocked for a newer worker.
 
 HAS_SECRETS = 1 << 29
 """Another such bit. A worker of format 1 could take ciphertext for a value, and would store the next in the open."""
+
+_read_options = lru_cache(maxsize=256)(Options.loads)  # each step reads them several times, and none changes them
 
 
 class Run(models.Model):
@@ -250,7 +253,7 @@ class Run(models.Model):
 
     @property
     def _options(self) -> Options:
-        return Options.loads(self.options)
+        return _read_options(self.options)
 
     def _family(self) -> Any:
         """The ids of this run and its descendants, for an `in` filter."""

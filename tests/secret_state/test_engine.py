@@ -5,6 +5,7 @@ from datetime import datetime
 from decimal import Decimal
 from typing import Annotated, Any, Literal
 from uuid import UUID
+from zoneinfo import ZoneInfo
 
 import pytest
 from django.db import transaction
@@ -355,3 +356,18 @@ def test_erasing_a_run_deletes_its_data_key():
     runs.erase(run)
     assert not DataKey.objects.exists()
     assert runs.start("flow", {"iban": IBAN}, idempotency_key="k") == run
+
+
+def test_a_secret_keeps_what_its_json_leaves_out_and_tells_no_table():
+    born = datetime(2000, 1, 2, tzinfo=ZoneInfo("Pacific/Chatham"))
+    state = state_of(born=Secret[datetime], times=Annotated[Secret[list[datetime]], append])
+    steps = (
+        node("copy", lambda born: {"times": [born]}),
+        ask(edit=["born"]),
+        node("again", lambda born: {"times": [born]}),
+    )
+    run = runs.invoke(flow(*steps, state=state), {"born": born})
+    loading.cache.clear()
+    state = decide(run).state
+    assert [one.tzinfo for one in (state["born"], *state["times"])] == [born.tzinfo] * 3
+    assert not tables_with("Chatham")
