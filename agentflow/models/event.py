@@ -13,6 +13,7 @@ from agentflow.models.checkpoint import Checkpoint
 from agentflow.models.run import ENDED, Run
 
 AT_REST = (*ENDED, "failed", "waiting", "blocked")
+EMITTED = ("custom", "reasoning")
 _EVENT_KINDS = {"input": "started", "skip": "skipped", "message": "received", "undo": "undone"}
 
 

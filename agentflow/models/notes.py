@@ -49,6 +49,8 @@ class Memo(_Notes):
     """Each {"guards": keys, "answer": Answer}, by the key of its `ctx.ask`, or "" for the gate."""
     failures: int = 0
     recoveries: int = 0
+    cut_short: bool = False
+    """Its last attempt was running when the tree was stopped, and did not fail."""
     until: float | None = None
     """When its wait ends, as a Unix time. 0 once that has come."""
     cost: str = "0"

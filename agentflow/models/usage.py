@@ -1,7 +1,9 @@
 """How much of each limit is in use, and who waits for it. It reads only, and sums a limit's keys."""
 
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
+from uuid import UUID
 
 from django.core.exceptions import EmptyResultSet
 from django.db import connections
@@ -39,6 +41,13 @@ def waiters(among: QuerySet[Run]) -> dict[str, Waiters]:
     with connections[alias()].cursor() as cursor:
         cursor.execute(sql, params)
         return {name: Waiters(int(count), since) for name, count, since in cursor.fetchall()}
+
+
+def reasons_below(roots: Iterable[Run]) -> dict[UUID, str]:
+    """For top-level runs with branches in a line. Joining a line takes no lock on the tree, so theirs is not stored."""
+    silent = [root.pk for root in roots if root.status == "running" and not root.reason]
+    found = Run.objects.filter(_IN_LINE, root__in=silent).values_list("root").annotate(Min("reason"), Count("pk"))
+    return {root: f"{reason}. Branches in line: {count:,}" for root, reason, count in found.order_by()}
 
 
 def places_used() -> dict[tuple[str, bool], int]:

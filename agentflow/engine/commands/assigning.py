@@ -6,6 +6,7 @@ from typing import Literal
 
 from django.utils.translation import gettext as _
 
+from agentflow.engine import db
 from agentflow.engine.commands import answering
 from agentflow.engine.state import reviews
 from agentflow.engine.state.reviews import People
@@ -36,6 +37,8 @@ def reassign(tree: Tree, run: Run, pending: PendingResponse, to: People, assignm
         if not pending.delegate:
             raise NotAllowed(_("This review cannot be handed on by its assignees."))
         answering.check_answerer(pending, tree.by)
+        if reviews.are_same(to, {"users": [str(tree.user_id)]}):
+            raise InvalidAnswer({"to": [_("This is already with you. Name someone else, or claim it to keep it.")]})
     if right != "application":
         _check_guests(pending, to)
     questions.hand_over(tree, run, pending, to, replace(terms, handed="reassigned"))
@@ -63,6 +66,8 @@ def claim(tree: Tree, run: Run, pending: PendingResponse) -> None:
     answering.check_answerer(pending, tree.by)
     if pending.is_blocked:
         raise Conflict(_("This cannot be claimed until a problem with its workflow is fixed."))
+    if not pending.claimed_by:
+        tree.log(run, "claimed", {"pending": pending.pk, "key": pending.key})
     questions.hold(pending, tree.by, time.time() + CLAIMED_FOR)
     questions.keep_from_format_1(tree, run)
 
@@ -77,3 +82,5 @@ def unclaim(tree: Tree, pending: PendingResponse) -> None:
         raise Conflict(_("%s has claimed this, and only they can let it go.") % holder.get_username())
     if holder:
         questions.hold(pending, None, None)
+        data = {"pending": pending.pk, "key": pending.key, "holder": db.clean(holder.get_username())}
+        tree.log(tree.get(pending.run_id), "unclaimed", data)

@@ -1,13 +1,14 @@
 """Pauses, resumes, retries, cancels and releases runs. The caller holds the tree's lock."""
 
 import time
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
 from django.db.models import QuerySet
 
 from agentflow.engine.commands import arguments
-from agentflow.engine.commands.editing import note_editor, way_from
+from agentflow.engine.commands.editing import note_edit, way_from
 from agentflow.engine.state import compatibility, drafts, edit_rules, sealing, visits
 from agentflow.engine.tree import checkpoints, status, threads
 from agentflow.engine.tree.transaction import Tree
@@ -37,6 +38,8 @@ def pause(tree: Tree, run: Run) -> None:
     _refuse_while_undoing(tree, "paused")
     if run.status in (*ENDED, "failed"):
         raise _refuse(run, "paused")
+    if not run.pausing:
+        tree.log(run, "paused", {})
     tree.set_all(_unfinished(run), pausing=True)
     # The rest pause when a worker next moves them.
     is_due = run.status == "queued" and run.due is not None and run.due <= time.time()
@@ -57,13 +60,15 @@ def resume(tree: Tree, run: Run, update: Any, *, step: bool) -> None:
     tree.set_all(_unfinished(run), pausing=step)
     for parent in tree.ancestors(run):
         tree.set(parent, pausing=step)
+    if not pauses:
+        tree.log(run, "unpaused", {})
     for pending in pauses:
         paused = tree.get(pending.run_id)
         if update:
             _apply(tree, paused, update)
         questions.close(tree, pending, "answered")
         checkpoints.remember(tree, paused, pause=None, resumed=True, stepping=step)
-        tree.log(paused, "resumed", {"pending": pending.pk})
+        tree.log(paused, "resumed", {"pending": pending.pk, **({"step": True} if step else {})})
         parking.unpark(tree, paused)
 
 
@@ -83,11 +88,12 @@ def _apply(tree: Tree, run: Run, update: Any) -> None:
         way = way_from(visit, state)
     except _Misfit:  # a deploy has removed the node that it came from, and so the route
         way = None
+    was = copy(run)
     if way is None or (way.phase == run.phase == ENTER and way.node == run.node):
         checkpoints.write_within_visit(tree, visit, "edit", delta)
     else:  # or a new amount could pass on a route that was chosen for the old one
         checkpoints.write(tree, visit, drafts.draft(visit, "edit", "", delta, state, way))
-    note_editor(tree)
+    note_edit(tree, was, run, delta.keys)
 
 
 def retry(tree: Tree, run: Run, given: Any) -> None:
@@ -130,12 +136,15 @@ def cancel(tree: Tree, *, undo: bool) -> None:
     else:
         reason = f"Cancelled by {tree.by.get_username()}" if tree.by else "Cancelled"
         status.end(tree, root, "cancelled", reason, undo=undo)
+        if root.phase == UNDO:  # its "cancelled" comes only when that is done
+            tree.log(root, "undoing", {}, node="")
 
 
 def release(tree: Tree, *, undo: bool) -> None:
     root = tree.root
     if root.released or root.status not in (*ENDED, "failed"):
         raise _refuse(root, "released")
+    tree.log(root, "released", {}, node="")
     if root._options.keep:  # the thread's memory goes with it, so the next run starts empty
         remembered = threads.runs_on(root.graph, root.thread).filter(released=False, status__in=ENDED)
         remembered.filter(ended_at__lte=root.ended_at).update(released=True)

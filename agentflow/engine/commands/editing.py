@@ -1,5 +1,6 @@
 """Edits a run, by adding a checkpoint."""
 
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -19,10 +20,35 @@ from agentflow.models.editor import Editor
 from agentflow.models.notes import Memo
 from agentflow.models.run import ENDED, ENTER, JOIN, RETURN, UNDO
 
+_MOVED_ON = ". An edit has moved it on to "
+
 
 def note_editor(tree: Tree) -> None:
     if tree.by:
         tree.insert(Editor, {"root_id": tree.root.pk, "user_id": tree.by.pk, "created_at": timezone.now()})
+        questions.recount(tree)
+
+
+def note_edit(tree: Tree, was: Run, run: Run, keys: list[str]) -> None:
+    """Logs an edit, with what it made the run leave behind. `was` is a copy from before it."""
+    data: dict[str, Any] = {"checkpoint": run.head_id, "keys": keys}
+    if _has_moved(was, run):
+        data |= {"skipped": was._path(was.node)} if was.phase == ENTER and was.node != END else {}
+        data |= {"next": _ahead(run)}
+    if was.visit != run.visit and (was.attempt or was._memo.cost != Memo.cost):
+        data["dropped"] = {"path": was._path(was.node), "attempts": was.attempt, "cost": was._memo.cost}
+    tree.log(run, "edited", data)
+    note_editor(tree)
+
+
+def _has_moved(was: Run, run: Run) -> bool:
+    return (was.phase, was.node) != (run.phase, run.node)
+
+
+def _ahead(run: Run) -> str:
+    if run.phase != ENTER:
+        return f"what follows {run._path(run.node)}"
+    return "the end" if run.node == END else run._path(run.node)
 
 
 def plan_change(visit: Visit, changes: Any, goto: str | None = None) -> tuple[Delta, State, Way]:
@@ -58,13 +84,19 @@ def edit(tree: Tree, run: Run, changes: Any, target: Target | None, *, keep_key:
     checkpoint = drafts.draft(visit, "edit", "", delta, state, None if run.status in ENDED else way)
     if run.status not in ENDED and way.phase == run.phase == ENTER and way.node == run.node:
         checkpoint.fields.update(_staying(visit, delta, keep_key=keep_key))
+    was = copy(run)
     checkpoints.write(tree, visit, checkpoint)
-    tree.log(run, "edited", {"checkpoint": run.head_id, "keys": delta.keys})
-    note_editor(tree)
-    if pending and not is_paused:
+    has_moved = _has_moved(was, run)
+    if pending and (has_moved or not is_paused):
         questions.close(tree, pending, "withdrawn", "edited")
-    if run.status not in (*ENDED, "failed") and not is_paused:
+    note_edit(tree, was, run, delta.keys)
+    if is_paused:
+        if has_moved:
+            questions.pause(tree, run, f"Paused before {_ahead(run)}")
+    elif run.status not in (*ENDED, "failed"):
         parking.unpark(tree, run)
+    elif has_moved:
+        tree.set(run, reason=run.reason.partition(_MOVED_ON)[0] + _MOVED_ON + _ahead(run))
 
 
 def _staying(visit: Visit, delta: Delta, *, keep_key: bool) -> dict[str, Any]:

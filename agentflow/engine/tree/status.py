@@ -14,7 +14,7 @@ from django.utils import timezone
 from agentflow.engine import db
 from agentflow.engine.queue import turns
 from agentflow.engine.state.drafts import NEW_VISIT
-from agentflow.engine.tree import effects, notify, threads
+from agentflow.engine.tree import checkpoints, effects, notify, threads
 from agentflow.engine.tree.transaction import Tree
 from agentflow.graph.nodes import END
 from agentflow.models import PendingResponse, Run
@@ -159,7 +159,9 @@ def end(tree: Tree, run: Run, status: str, reason: str, *, undo: bool = True) ->
     line = [run, *tree.ancestors(run)]
     stopped: dict[str, Any] = {"reason": reason, "due": None, "moving": 0, "ended_at": now, **_UNCLAIMED}
     unfinished = Run.objects.filter(root=run.root_id, status__in=UNFINISHED)
-    tree.set_all(unfinished.filter(leased=True), attempt=F("attempt") + 1)  # it may have acted outside already
+    for one in tree.select(unfinished.filter(leased=True)):
+        tree.set(one, attempt=one.attempt + 1)  # it may have acted outside already
+        checkpoints.remember(tree, one, cut_short=not (one is run and status == "failed"))
     tree.set_all(unfinished, status="cancelled", token=F("token") + 1, **stopped)
     asked = PendingResponse.objects.filter(root=run.root_id, status="open")
     asked.update(status="withdrawn", outcome=status, closed_at=now, closed_by=tree.username)
