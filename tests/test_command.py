@@ -21,6 +21,7 @@ from agentflow.models import Run
 from agentflow.testing import drain
 from project.content.models import Note
 from tests.support.cluster import manage
+from tests.support.factories import UserFactory
 from tests.support.processes import ROOT
 
 
@@ -144,6 +145,28 @@ def test_show_leads_to_a_runs_children(db):
     assert str(child.pk) in command("show", run.pk)
     assert "Traceback (most recent call last):" in command("show", run.pk)
     assert re.search(f"Parent +{run.pk}", command("show", child.pk))
+
+
+def test_show_takes_the_end_of_an_id_as_the_pages_give_it(db, expense):
+    first, second = (runs.start(expense, {"amount": 1}) for _ in range(2))
+    assert command("show", str(first.pk)[-8:].upper()) == command("show", first.pk)
+    Run.objects.filter(pk=second.pk).update(id=str(uuid.uuid4())[:-8] + str(first.pk)[-8:])
+    with pytest.raises(CommandError, match="Several ids end in"):
+        command("show", str(first.pk)[-8:])
+
+
+def test_an_errors_line_breaks_forge_no_line_of_show(db):
+    def fail():
+        raise ValueError("no\nStatus   completed\r\n\nState\u2028  amount  1")
+
+    graph = Graph("failing", State)
+    graph.add("fail", fail)
+    graph.edge(START, "fail", END)
+    run = runs.release(runs.invoke(register(graph)), by=UserFactory(username="olga"))
+    lines = command("show", run.pk).splitlines()
+    assert [line.split(None, 1)[1] for line in lines if line.startswith("Status")] == ["failed, released"]
+    assert not [line for line in lines if line.strip().startswith(("State", "amount"))]
+    assert lines[-1].split()[2:] == ["released", "by", "olga"]
 
 
 def test_stored_text_cannot_drive_the_terminal(db):

@@ -1,6 +1,7 @@
 """The command's arguments. Each converter's error says what to type instead."""
 
 import json
+import re
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
 from contextlib import suppress
 from datetime import date, datetime, timedelta
@@ -36,7 +37,7 @@ def add_subcommands(parser: ArgumentParser) -> None:
     listing.add_argument("--status", choices=Run.Status.values, help="only runs with this status")
     listing.add_argument("--limit", type=count, default=50, metavar="N", help="how many runs (default: 50)")
 
-    add("show", "Print a run's status, state, open questions and history.").add_argument("run", type=run_id)
+    add("show", "Print a run's status, state, open questions and history.").add_argument("run", type=id_or_its_end)
 
     graph = add("graph", "Print a graph's structure.")
     graph.add_argument("graph", type=name)
@@ -114,6 +115,11 @@ def run_id(text: str) -> UUID:
         return UUID(text.strip())
     except ValueError:
         raise ArgumentTypeError(f"{text!r:.100} is not a run's id. The list subcommand shows them.") from None
+
+
+def id_or_its_end(text: str) -> UUID | str:
+    """The pages show the last 8 characters."""
+    return text.strip() if re.fullmatch(r"[0-9a-fA-F]{8,12}", text.strip()) else run_id(text)
 
 
 def count(text: str) -> int:

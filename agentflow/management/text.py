@@ -10,12 +10,14 @@ from agentflow import access
 from agentflow.graph.codec import dumps, loads
 from agentflow.graph.secret import MASK, is_sealed
 from agentflow.models import Checkpoint, PendingResponse, Run, masking
-from agentflow.models.event import Event
+from agentflow.models.event import EMITTED, Event
 from agentflow.models.message import Message
+from agentflow.models.usage import reasons_below
 
 WIDEST_VALUE = 200
 MOST_CHILDREN = 50
 MOST_UNREAD = 50
+MOST_ACTS = 50
 
 
 def printable(text: str) -> str:
@@ -31,8 +33,16 @@ def table(rows: Sequence[Sequence[object]], indent: str = "") -> Iterator[str]:
 
 
 def run_list(runs: Sequence[Run]) -> Iterator[str]:
-    rows = [(run.pk, run.graph, _thread(run), run.status, _time(run.created_at), _why(run)) for run in runs]
+    below = reasons_below(runs)
+    rows = [
+        (run.pk, run.graph, _thread(run), _status(run), _time(run.created_at), below.get(run.pk) or _why(run))
+        for run in runs
+    ]
     return table([("RUN", "GRAPH", "THREAD", "STATUS", "STARTED", "REASON"), *rows])
+
+
+def _status(run: Run) -> str:
+    return "failed, released" if run.status == "failed" and run.released else run.status
 
 
 def _thread(run: Run) -> str:
@@ -46,8 +56,8 @@ def run_details(run: Run) -> Iterator[str]:
         "Thread": f"{run.thread} (fork {run.fork_label})",
         "About": run.about,
         "Parent": run.parent_id,
-        "Status": run.status,
-        "Reason": run.reason,
+        "Status": _status(run),
+        "Reason": run.reason or reasons_below([run]).get(run.pk),
         "Error": run.error,
         "Next": ", ".join(run.next),
         "Started": _time(run.created_at) + (f" by {run.started_by.get_username()}" if run.started_by else ""),
@@ -58,7 +68,8 @@ def run_details(run: Run) -> Iterator[str]:
     }
     yield from table([(name, value) for name, value in facts.items() if value])
     if run.status == "failed" and run.traceback:
-        yield from ("", *run.traceback.splitlines())
+        # The bar keeps the lines of an error's message from passing for ours.
+        yield from _section("Traceback", [(f"| {line}",) for line in run.traceback.splitlines()])
     state = masking.for_reader(run.graph, run.head._plain_state()) if run.head else {}
     yield from _section("State", [(key, dumps(value)) for key, value in state.items()])
     yield from _section("Open questions", [_question(pending) for pending in run.pending])
@@ -68,6 +79,9 @@ def run_details(run: Run) -> Iterator[str]:
     rows = [(child.pk, child.status, _why(child)) for child in children[:MOST_CHILDREN]]
     yield from _section(f"Children ({len(rows)} of {children.count()})", rows)
     yield from _section("History", [_checkpoint(run.graph, checkpoint) for checkpoint in run.history()])
+    acts = Event.objects.filter(root=run.root_id).exclude(kind__in=EMITTED).order_by("-seq")
+    latest = (acts.filter(run=run.pk) if run.parent_id else acts)[:MOST_ACTS]
+    yield from _section("Activity", [_act(event) for event in reversed(latest)])
 
 
 def event_line(event: Event) -> str:
@@ -94,6 +108,12 @@ def _message(message: Message) -> tuple[object, ...]:
     match, sender = message.match and f"match {_shorten(message.match)}", message.username and f"by {message.username}"
     plain = loads(message.value)
     return _time(message.created_at), message.path, match, sender, _shorten(MASK if is_sealed(plain) else dumps(plain))
+
+
+def _act(event: Event) -> tuple[object, ...]:
+    data = {name: value for name, value in event.data.items() if name not in ("pending", "checkpoint")}
+    by = data.pop("by", "")
+    return _time(event.created_at), event.kind, event.path, by and f"by {by}", _brief(data)
 
 
 def _checkpoint(graph: str, checkpoint: Checkpoint) -> tuple[object, ...]:

@@ -78,7 +78,7 @@ class Command(BaseCommand):
         if len(newest) > limit:
             self._note(f"These are the newest {limit}. Raise --limit for more.")
 
-    def _show(self, *, run: UUID, **_: Any) -> None:
+    def _show(self, *, run: UUID | str, **_: Any) -> None:
         self._print(text.run_details(_find(run)))
 
     def _erase(self, *, run: UUID, **_: Any) -> None:
@@ -149,9 +149,12 @@ class Command(BaseCommand):
         self.stderr.write(line, style_func=str)
 
 
-def _find(run: UUID) -> Run:
-    if found := Run.objects.filter(pk=run).first():
-        return found
+def _find(run: UUID | str) -> Run:
+    found = list(Run.objects.filter(Q(pk=run) if isinstance(run, UUID) else Q(id__iendswith=run))[:2])
+    if len(found) > 1:
+        raise CommandError(f"Several ids end in {run}, such as {found[0].pk} and {found[1].pk}. Give a whole one.")
+    if found:
+        return found[0]
     raise CommandError(f"No run has the id {run}. The list subcommand shows them.")
 
 
