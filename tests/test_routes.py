@@ -19,7 +19,7 @@ BODIES = {
     "start": {"graph": "purchase"},
     "changes": {"changes": {"supplier": "Elm"}},
     "message": {"graph": "purchase", "thread": "listening", "name": "delivered"},
-    "cancel": {"action": "cancel", "_selected_action": "{run}"},
+    "cancel": {"action": "cancel", "_selected_action": "{run}", "confirmed": "yes"},
 }
 # "in" is a redirect to the login. "*" marks a response that shows the run's values, and "!" one that wrote something.
 # The guest adds their key to every address. The former assignee is staff, and the present one is not.

@@ -50,5 +50,11 @@ def thread_name(run: Run) -> str:
     return words.short_id(run.thread) if ID.fullmatch(run.thread) else run.thread
 
 
+def listed_name(run: Run) -> str:
+    """As the list of runs has it."""
+    name = " · ".join(filter(None, (run.about, thread_name(run))))
+    return name if run.fork_label == "a" else f"{name} ({run.fork_label})"
+
+
 def name_of(run: Run) -> str:
     return f"{words.label(run.graph)} · {run.about or thread_name(run)}"

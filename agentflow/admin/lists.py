@@ -3,35 +3,37 @@
 import re
 import time
 from collections.abc import Callable
-from functools import partial
+from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from django.contrib import admin, messages
+from django.contrib.auth import get_user_model
 from django.core.exceptions import PermissionDenied
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.urls import URLPattern, path
+from django.utils import timezone
 from django.utils.html import format_html
 from django.utils.text import Truncator, capfirst
 from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext
 
-from agentflow import access, runs, upkeep
-from agentflow.admin import controls, downloads, erasing, exporting, overview, run_page, sending, starting, travel
+from agentflow import access, upkeep
+from agentflow.admin import bulk, controls, downloads, erasing, exporting, overview, run_page, sending, starting, travel
 from agentflow.admin.alerts import alerts
-from agentflow.admin.common import find, name_of, thread_name, url
+from agentflow.admin.common import find, listed_name, url
 from agentflow.display import words
-from agentflow.errors import AgentflowError
 from agentflow.graph.registry import GRAPHS
-from agentflow.inbox import question, sites, undoing
+from agentflow.inbox import question, searching, sites
 from agentflow.models import PendingResponse, Run, Tag
 from agentflow.models.audience import in_scope
+from agentflow.models.decision import Decision
 from agentflow.models.notice import FOR_EVERYONE, Notice
-from agentflow.models.run import ENDED, UNDO
+from agentflow.models.run import UNDO
 from agentflow.models.unanswerable import unanswerable
+from agentflow.models.usage import reasons_below
 
-MOST_AT_ONCE = 100
 MOST_LISTED_STUCK = 1000
 _MOST_MATCHES_KEPT = 500
 _ID = re.compile(r"[0-9a-fA-F-]{8,36}")
@@ -44,6 +46,25 @@ else:
 
 def _badge(tone: str, text: Any) -> str:
     return format_html('<span class="af-badge af-{}">{}</span>', tone, text)
+
+
+def _time(field: str, description: Any) -> Callable[[Any], str]:
+    """A column that shows seconds, which the admin's own leaves out."""
+
+    @admin.display(description=description, ordering=field)
+    def time_of(row: Any) -> str:
+        moment: datetime | None = getattr(row, field)
+        if moment is None:
+            return ""
+        local = timezone.localtime(moment) if timezone.is_aware(moment) else moment
+        return format_html('<span class="af-when">{}</span> {}', f"{local:%Y-%m-%d}", f"{local:%H:%M:%S}")
+
+    return time_of
+
+
+def _labelled(field: str, choices: Any, word: str) -> Q:
+    """For a word that a badge shows."""
+    return Q(**{f"{field}__in": [value for value, label in choices if str(label).lower() == word.lower()]})
 
 
 class GraphFilter(admin.SimpleListFilter):
@@ -106,31 +127,42 @@ class ReadOnlyAdmin(_ModelAdmin):
     def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> tuple[Any, bool]:
         if not (text := search_term.replace("\x00", "")[:200].strip()):
             return queryset, False
-        found = self._matching(request, queryset, text)
+        found = queryset.filter(searching.matching(text, *self.search_fields, also=self._also_matching))
         # No index serves a search. Keeping its matches saves the count and the page from each scanning the table.
         matches = list(found.order_by().values_list("pk", flat=True)[: _MOST_MATCHES_KEPT + 1])
         return (found if len(matches) > _MOST_MATCHES_KEPT else queryset.filter(pk__in=matches)), False
 
-    def _matching(self, request: HttpRequest, queryset: QuerySet[Any], text: str) -> QuerySet[Any]:
-        return super().get_search_results(request, queryset, text)[0]
+    def _also_matching(self, word: str) -> Q:
+        """What the list shows beside its `search_fields`."""
+        return Q()
 
 
 class RunAdmin(ReadOnlyAdmin):
     actions = ("retry", "cancel")
-    list_display = ("name", "workflow", "state", "why", "starter", "created_at")
+    list_display = ("name", "workflow", "state", "why", "starter", "started")
     list_filter = ("status", GraphFilter, "created_at")
     list_select_related = False
     ordering = ("-created_at", "-id")
-    search_fields = ("about", "thread", "graph", "error")
-    search_help_text = _("Search by what it is about, thread, workflow, error or run id.")
-    sortable_by = ("created_at",)
+    search_fields = ("about", "thread", "graph", "reason", "error")
+    search_help_text = _("Search by what it is about, thread, workflow, status, reason, starter or run id.")
+    sortable_by = ("started",)
+    started = staticmethod(_time("created_at", _("started")))
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Run]:
         return access.runs(request.user).filter(parent=None).defer("traceback", "memo").prefetch_related("started_by")
 
-    def _matching(self, request: HttpRequest, queryset: QuerySet[Run], text: str) -> QuerySet[Run]:
-        found = super()._matching(request, queryset, text)
-        return found | queryset.filter(id__iendswith=text) if _ID.fullmatch(text) else found
+    def _also_matching(self, word: str) -> Q:
+        users = get_user_model()._base_manager
+        named = users.filter(**{f"{users.model.USERNAME_FIELD}__icontains": word})
+        found = _labelled("status", Run.Status.choices, word) | Q(started_by__in=named.values("pk"))
+        return found | Q(id__iendswith=word) if _ID.fullmatch(word) else found
+
+    def get_changelist_instance(self, request: HttpRequest) -> Any:
+        changelist = super().get_changelist_instance(request)
+        below = reasons_below(changelist.result_list)
+        for run in changelist.result_list:
+            run.reason = below.get(run.pk, run.reason)
+        return changelist
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return access.may(request.user, "add_run")
@@ -167,8 +199,7 @@ class RunAdmin(ReadOnlyAdmin):
 
     @admin.display(description=_("run"))
     def name(self, run: Run) -> str:
-        name = " · ".join(filter(None, (run.about, thread_name(run))))
-        return name if run.fork_label == "a" else f"{name} ({run.fork_label})"
+        return listed_name(run)
 
     @admin.display(description=_("workflow"))
     def workflow(self, run: Run) -> str:
@@ -179,6 +210,8 @@ class RunAdmin(ReadOnlyAdmin):
         status = _badge(run.status, Run.Status(run.status).label)
         if run.phase == UNDO:
             return format_html("{} {}", status, _badge("undone", _("Undoing")))
+        if run.status == "failed" and run.released:
+            return format_html("{} {}", status, _badge("cancelled", _("Released")))
         if controls.has_failed_branch(run):
             return format_html("{} {}", status, _badge("failed", _("A branch has failed")))
         return status
@@ -192,56 +225,33 @@ class RunAdmin(ReadOnlyAdmin):
         return run.started_by.get_username() if run.started_by else ""
 
     @admin.action(description=_("Retry the selected runs"), permissions=["control"])
-    def retry(self, request: HttpRequest, queryset: QuerySet[Run]) -> None:
-        if count := len(self._for_each(request, self._chosen(request, queryset), runs.retry)):
-            messages.success(request, ngettext("Retrying %d run.", "Retrying %d runs.", count) % count)
+    def retry(self, request: HttpRequest, queryset: QuerySet[Run]) -> HttpResponse | None:
+        return bulk.retry(request, queryset)
 
     @admin.action(description=_("Cancel the selected runs"), permissions=["control"])
     def cancel(self, request: HttpRequest, queryset: QuerySet[Run]) -> HttpResponse | None:
-        chosen, choice = self._chosen(request, queryset.defer(None)), request.POST.get("undo")
-        live = [run for run in chosen if run.status not in ENDED and not run.released]
-        listed = ((name_of(run), undoing.steps(run, live[:place])) for place, run in enumerate(live))
-        if not choice and (undoes := [(name, steps) for name, steps in listed if steps]):
-            context = {"title": _("Cancel the selected runs"), "chosen": live, "undoes": undoes}
-            return sites.render(request, "admin/agentflow/cancel.html", context)
-        cancelled = self._for_each(request, chosen, partial(runs.cancel, undo=choice != "no"))
-        if busy := sum(run.phase == UNDO for run in cancelled):
-            messages.success(request, ngettext("%d run is being undone.", "%d runs are being undone.", busy) % busy)
-        if count := len(cancelled) - busy:
-            messages.success(request, ngettext("Cancelled %d run.", "Cancelled %d runs.", count) % count)
-        return None
-
-    def _chosen(self, request: HttpRequest, queryset: QuerySet[Run]) -> list[Run]:
-        chosen = list(queryset[: MOST_AT_ONCE + 1])
-        if len(chosen) > MOST_AT_ONCE:
-            messages.error(request, _("Select at most %d runs at a time. Nothing was changed.") % MOST_AT_ONCE)
-            return []
-        return chosen
-
-    def _for_each(self, request: HttpRequest, chosen: list[Run], verb: Callable[..., Run]) -> list[Run]:
-        changed, refusals = [], []
-        for run in chosen:
-            try:
-                changed.append(verb(run, by=request.user))
-            except AgentflowError as error:
-                refusals.append(str(error))
-        if count := len(refusals):
-            text = ngettext(
-                "%(count)d run was left alone: %(why)s", "%(count)d runs were left alone. One: %(why)s", count
-            )
-            messages.warning(request, text % {"count": count, "why": refusals[0]})
-        return changed
+        return bulk.cancel(request, queryset)
 
 
 class ResponseAdmin(ReadOnlyAdmin):
-    list_display = ("title", "workflow", "state", "created_at", "due_at")
+    list_display = ("title", "workflow", "state", "closer", "asked", "closed", "due")
     list_filter = ("status", "kind", GraphFilter, UnanswerableFilter)
     ordering = ("-id",)
-    search_fields = ("title",)
-    sortable_by = ("created_at", "due_at")
+    search_fields = ("title", "graph", "closed_by")
+    search_help_text = _("Search by title, workflow, status, comment or who decided.")
+    sortable_by = ("asked", "closed", "due")
+    asked = staticmethod(_time("created_at", _("asked")))
+    closed = staticmethod(_time("closed_at", _("closed")))
+    due = staticmethod(_time("due_at", _("deadline")))
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[PendingResponse]:
         return access.responses(request.user).defer("shown")
+
+    def _also_matching(self, word: str) -> Q:
+        verdicts = [("approve", _("Approved")), ("reject", _("Rejected"))]
+        commented = Decision.objects.filter(searching.containing("comment", word)).values("pending")
+        badge = _labelled("status", PendingResponse.Status.choices, word) | _labelled("outcome", verdicts, word)
+        return badge | Q(pk__in=commented)
 
     def get_urls(self) -> list[URLPattern]:
         download = self.admin_site.admin_view(exporting.download)
@@ -268,13 +278,21 @@ class ResponseAdmin(ReadOnlyAdmin):
     def state(self, pending: PendingResponse) -> str:
         return _badge(**question.outcome(pending))
 
+    @admin.display(description=_("closed by"))
+    def closer(self, pending: PendingResponse) -> str:
+        return pending.closed_by
+
 
 class TagAdmin(ReadOnlyAdmin):
-    list_display = ("thread", "version", "workflow", "state", "created_at")
+    list_display = ("thread", "version", "workflow", "state", "tagged")
     list_filter = ("outcome", GraphFilter)
     ordering = ("-id",)
     search_fields = ("thread", "graph")
     sortable_by = ()
+    tagged = staticmethod(_time("created_at", _("tagged")))
+
+    def _also_matching(self, word: str) -> Q:
+        return _labelled("outcome", Run.Status.choices, word)
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Tag]:
         return access.tags(request.user)
@@ -298,11 +316,12 @@ class TagAdmin(ReadOnlyAdmin):
 
 class NoticeAdmin(ReadOnlyAdmin):
     actions = ("send_again",)
-    list_display = ("to", "question", "kind", "state", "attempts", "error", "created_at")
+    list_display = ("to", "question", "kind", "state", "attempts", "error", "queued")
     list_select_related = ("pending", "root")
     ordering = ("-id",)
-    search_fields = ("recipient", "function")
+    search_fields = ("recipient", "function", "error", "pending__title", "root__graph", "root__thread")
     sortable_by = ()
+    queued = staticmethod(_time("created_at", _("queued")))
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Notice]:
         is_for_later = FOR_EVERYONE & Q(kind="reminder", due__gt=time.time(), attempts=0)

@@ -4,14 +4,14 @@ import hashlib
 import time
 from typing import Any
 
-from django.db.models import Case, Count, Sum, When
+from django.db.models import Count, Sum
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.utils.translation import gettext as _
 from django.views.decorators.http import require_safe
 
 from agentflow import access, runs
-from agentflow.admin import controls, limits, sending, timeline
+from agentflow.admin import activity, controls, places, sending, timeline
 from agentflow.admin.alerts import alerts
 from agentflow.admin.common import find, name_of, needs, thread_name, url
 from agentflow.admin.story import Story
@@ -21,10 +21,9 @@ from agentflow.graph.state import Delta
 from agentflow.inbox import sites, undoing
 from agentflow.inbox.showing import Shower, public
 from agentflow.models import Checkpoint, Run
-from agentflow.models.event import Event
-from agentflow.models.run import ENDED, JOIN, MOVING, RETURN, UNDO, UNFINISHED
+from agentflow.models.run import ENDED, MOVING, UNDO
 
-_MOST_PLACES, _MOST_TAGS = 6, 20
+_MOST_TAGS = 20
 _PULSE_HEADER, _PULSE_SECONDS = "X-Agentflow-Pulse", 20
 
 
@@ -43,7 +42,8 @@ def show(request: HttpRequest, pk: Any) -> HttpResponse:
     chosen = find(story.checkpoints.select_related("run").defer("snapshot"), at) if at else None
     shower = Shower(request, chosen.run if chosen else run)
     top_shower = Shower(request, run)
-    activity = timeline.activity(story, Shower(request, run))
+    most = activity.MANY if "log" in request.GET else activity.FEW
+    happenings = activity.latest(story, Shower(request, run), most + 1)
     is_paused = run.pending.filter(kind="interrupt").exists()
     may_fork = access.may(request.user, "fork_run") and find_plan(run.graph) is not None and not run.erased_at
     verbs = controls.offered(run, is_paused=is_paused) if access.may(request.user, "change_run") else set()
@@ -57,8 +57,10 @@ def show(request: HttpRequest, pk: Any) -> HttpResponse:
         "drawing": story.drawing(chosen if request.GET.get("at") else None, fit="large" not in request.GET),
         "is_large": "large" in request.GET,
         "timeline": timeline.page(request, story, chosen),
-        "activity": activity,
-        "places": _places(request, run, activity),
+        "activity": happenings[:most],
+        "has_earlier_activity": len(happenings) > most,
+        "forked_by": story.forked_by,
+        "places": places.describe(request, run, happenings),
         "verbs": verbs,
         "undoes": undoing.steps(run) if verbs else [],
         "can_undo": story.atlas is not None and story.atlas.has_undos,
@@ -67,7 +69,7 @@ def show(request: HttpRequest, pk: Any) -> HttpResponse:
         "position": position,
         "is_paused": is_paused,
         "may_fork": may_fork,
-        "may_edit": may_fork and _is_editable(run),
+        "may_edit": may_fork and places.is_editable(run),
         "may_erase": access.may(request.user, "delete_run") and (run.released or run.status in ENDED),
         "has_undeleted_files": runs._has_undeleted_files(run),
         "is_gone": find_plan(run.graph) is None,
@@ -146,49 +148,6 @@ def _inspect(request: HttpRequest, shower: Shower, chosen: Checkpoint | None) ->
         "conversation": shower.rows(after, talk),
         "state": shower.rows(after, [name for name in public(after) if name not in talk]),
     }
-
-
-def _is_editable(run: Run) -> bool:
-    return not (run.released or run.leased or run.head_id is None or run.phase in (JOIN, RETURN, UNDO))
-
-
-def _places(request: HttpRequest, run: Run, activity: list[timeline.Happening]) -> dict[str, Any]:
-    """What the runs at the ends of the tree are doing, or waiting for."""
-    if run.status in ENDED or run.erased_at:
-        return {}
-    ends = Run.objects.filter(root=run.pk, status__in=UNFINISHED)
-    if run.phase == UNDO:  # it undoes its branches' steps too
-        ends = ends.filter(pk=run.pk)
-    # NOT IN is hashed. An anti-join would be quadratic, since the planner has no statistics on a new tree.
-    ends = ends.exclude(pk__in=ends.exclude(parent=None).values("parent"))
-    stopped_first = Case(When(status__in=("failed", "blocked"), then=0), When(status="queued", then=2), default=1)
-    shown = list(ends.order_by(stopped_first, "depth", "position")[:_MOST_PLACES])
-    asked = {one.run_id: one for one in run.pending.filter(run__in=shown).exclude(kind="interrupt").defer("shown")}
-    mine = set(access.waiting(request.user).filter(root=run.pk, run__in=shown).values_list("pk", flat=True))
-    backing_off = [one.pk for one in shown if one.error and one.status in MOVING]
-    retries = Event.objects.filter(root=run.pk, run__in=backing_off, kind="retry").order_by("-seq")[:100]
-    left = {event.run_id: event.data.get("attempts_left") for event in reversed(retries)}
-    places, in_line = [], limits.awaited(shown)
-    for one in shown:
-        pending = asked.get(one.pk)
-        emitted = (each for each in activity if each.event.kind == "custom" and each.event.run_id == one.pk)
-        progress = next(emitted, None) if one.status == "running" else None
-        places.append(
-            {
-                "run": one,
-                "path": "" if one.node.startswith("__") else one._path(one.node),
-                "item": one.position + 1 if one.role == "map" else None,
-                "pending": pending,
-                "limit": in_line.get(one.pk),
-                "review_url": sites.link("agentflow:review", pending.pk) if pending and pending.pk in mine else "",
-                "attempts_left": left.get(one.pk),
-                "due_in": words.span(one.due - time.time()) if one.due and one.due > time.time() + 1 else "",
-                "progress": progress if progress and progress.event.node == one.node else None,
-                "may_edit": one.parent_id is not None and not run.released and _is_editable(one),
-            }
-        )
-    more = ends.count() - len(shown)
-    return {"shown": places, "more": more, "in_line": limits.branches_in_line(run) if more > 0 else []}
 
 
 def _spend(run: Run) -> dict[str, Any] | None:

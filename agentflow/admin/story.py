@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 from uuid import UUID
 
-from django.db.models import Count, Max, Q, QuerySet
+from django.db.models import Case, Count, Max, Q, QuerySet, Value, When
 from django.utils.safestring import SafeString
 
 from agentflow import access
@@ -15,6 +15,7 @@ from agentflow.graph import export
 from agentflow.graph.codec import loads
 from agentflow.graph.registry import find_plan
 from agentflow.models import Checkpoint, Run
+from agentflow.models.effect import Effect
 from agentflow.models.event import Event
 from agentflow.models.run import ENTER, LEAVE, RETURN, UNDO
 from agentflow.models.structure import Structure
@@ -24,10 +25,11 @@ MOST_FORKS = 200
 
 @dataclass
 class Twig:
-    """A run in the tree of forks. `point` is where it left its source."""
+    """A run in the tree of forks. `point` is where it left its source, and `by` who forked it."""
 
     run: Run
     point: Checkpoint | None
+    by: str
     forks: list["Twig"]
 
 
@@ -40,7 +42,9 @@ class Story:
         forks = list(self.thread.exclude(fork_label="a").filter(ancestor__isnull=False).order_by("-pk")[:MOST_FORKS])
         self._runs = {one.pk: one for one in (*forks, run)}
         logged = Event.objects.filter(root__in=list(self._runs), kind="forked").values_list("root", "payload")
-        pks = {root: UUID(loads(payload)["checkpoint"]) for root, payload in logged} if forks else {}
+        forked = {root: loads(payload) for root, payload in logged} if forks else {}
+        pks = {root: UUID(data["checkpoint"]) for root, data in forked.items()}
+        self.forkers: dict[UUID, str] = {root: data.get("by", "") for root, data in forked.items()}
         points = access.checkpoints(user).select_related("run", "root").defer("delta", "snapshot")
         found = points.in_bulk(set(pks.values()))
         self._points = {root: found[pk] for root, pk in pks.items() if pk in found}
@@ -50,6 +54,10 @@ class Story:
     def point(self) -> Checkpoint | None:
         """Where this run was forked."""
         return self._points.get(self.run.pk)
+
+    @property
+    def forked_by(self) -> str:
+        return self.forkers.get(self.run.pk, "")
 
     @cached_property
     def _line(self) -> list[UUID]:
@@ -61,7 +69,9 @@ class Story:
 
     @cached_property
     def tree(self) -> Twig:
-        twigs = {pk: Twig(self._runs[pk], self._points.get(pk), []) for pk in sorted(self._runs)}
+        twigs = {
+            pk: Twig(self._runs[pk], self._points.get(pk), self.forkers.get(pk, ""), []) for pk in sorted(self._runs)
+        }
         for twig in twigs.values():
             if twig.point:
                 twigs[twig.point.root_id].forks.append(twig)
@@ -111,8 +121,13 @@ class Story:
         ]
         at_a_node = Run.objects.filter(root=self.run.pk, phase__in=(ENTER, LEAVE, RETURN, UNDO))
         stopped = at_a_node.exclude(status="completed")
-        places = stopped.values_list("scope", "node", "status").order_by().distinct()
+        is_untried = Q(status="failed", attempt=0, head__kind="edit")  # it failed before an edit brought it here
+        colour = Case(When(is_untried, then=Value("waiting")), default="status")
+        places = stopped.annotate(colour=colour).values_list("scope", "node", "colour").order_by().distinct()
         marks = self.atlas.marks(moves, places, completed=self.run.status == "completed")
+        if marks.undone:
+            standing = Effect.objects.filter(root=self.run.pk).exclude(status="undone").values_list("scope", "node")
+            marks.in_force = {self.atlas.path(*place) for place in standing.order_by().distinct()}
         marks.chosen = self.atlas.path(chosen.path) if chosen and chosen.node else ""
         return svg.draw(self.atlas.structure, marks, fit=fit)
 

@@ -46,3 +46,9 @@ def read(name: str, plain: Any) -> list[Message] | None:
         return _MESSAGES.validate_python(plain) or None
     except ValidationError:
         return None
+
+
+def tools_among(plain: Any) -> list[str]:
+    """The tools whose results are among some messages, the last of which may have been cut short."""
+    results = [item for item in plain if isinstance(item, dict)] if isinstance(plain, list) else []
+    return list(dict.fromkeys(str(item["name"]) for item in results if item.get("role") == "tool" and "name" in item))

@@ -39,6 +39,8 @@ class Marks:
     """The status of the run that is at each node."""
     chosen: str = ""
     undone: Mapping[str, int] = field(default_factory=dict)
+    in_force: set[str] = field(default_factory=set)
+    """The nodes with a visit that has not been undone."""
 
     def reached(self, path: str) -> bool:
         return path in self.visits or path in self.active
@@ -170,7 +172,8 @@ def _node(node: Mapping[str, Any], path: str, box: Box, inner: _Drawing | None, 
     visits, status = (marks.visits.get(path, 0), marks.active.get(path, "")) if marks else (0, "")
     is_terminal, undone = node["type"] in ("start", "end"), marks.undone.get(path, 0) if marks else 0
     classes = ["af-node", f"af-kind-{_text(node['type'])}"]
-    classes += ["af-open"] * bool(inner) + ["af-visited"] * bool(visits) + ["af-undone"] * bool(undone)
+    classes += ["af-open"] * bool(inner) + ["af-visited"] * bool(visits)
+    classes += ["af-part-undone" if path in marks.in_force else "af-undone"] if marks and undone else []
     classes += ["af-active", f"af-{status}"] * bool(status) + ["af-chosen"] * bool(marks and marks.chosen == path)
     title = [_name(node) if is_terminal else path]
     title += [ngettext("%d visit", "%d visits", visits) % visits] if visits and not is_terminal else []
@@ -196,9 +199,14 @@ def _node(node: Mapping[str, Any], path: str, box: Box, inner: _Drawing | None, 
     if status in ("running", "queued"):
         parts.append(_moved('<circle r="9"/><path d="M0 -5a5 5 0 1 1 -5 5"/>', 1, 1, "af-busy"))
     if visits > 1 and not is_terminal:
-        width = max(18, _width(str(visits), 11) + 8)
+        is_partly = "af-part-undone" in classes and undone < visits
+        count = (
+            _("%(undone)d of %(visits)d undone") % {"undone": undone, "visits": visits} if is_partly else str(visits)
+        )
+        width = max(18, _width(count, 11) + 8)
         badge = f'<rect x="{-width / 2:.1f}" y="-9" width="{width:.1f}" height="18" rx="9"/>'
-        parts.append(_moved(f'{badge}<text dy=".35em" font-size="11">{visits}</text>', box.width - 2, 1, "af-visits"))
+        badge += f'<text dy=".35em" font-size="11">{_text(count)}</text>'
+        parts.append(_moved(badge, box.width - 2 - (width / 2 - 9 if is_partly else 0), 1, "af-visits"))
     markup = f'<g class="{" ".join(classes)}" data-path="{_text(path)}">{"".join(parts)}</g>'
     if inner:
         markup += _moved(inner.markup, (box.width - inner.width) / 2, _HEADER)

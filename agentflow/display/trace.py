@@ -54,6 +54,9 @@ class Atlas:
     def is_wait(self, path: str) -> bool:
         return self._types.get(self.path(path)) == "wait"
 
+    def is_review(self, path: str) -> bool:
+        return self._types.get(self.path(path)) == "review"
+
     def marks(self, moves: Iterable[Move], places: Iterable[tuple[str, str, str]], *, completed: bool) -> Marks:
         """`places` has the scope, node and status of each run that has stopped or is working at a node."""
         visits: Counter[str] = Counter({END: 1} if completed else {})

@@ -1,3 +1,4 @@
+from collections import defaultdict
 from typing import Annotated, TypedDict
 
 from agentflow import END, START, Graph, Review, append, register
@@ -14,6 +15,14 @@ class State(TypedDict, total=False):
 
 def page_of(run):
     return f"{RUNS}{run.pk}/change/"
+
+
+def confirm(client, page, **chosen):
+    """Sends a bulk action's confirmation, and gives the messages that follow."""
+    data = defaultdict(list)
+    for field in page.all("input"):
+        data[field["name"]].append(field["value"])
+    return [str(message) for message in client.post(RUNS, {**data, **chosen}, follow=True).context["messages"]]
 
 
 def one_step(action, name="single", graph_options=None, **options):

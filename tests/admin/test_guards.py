@@ -50,7 +50,7 @@ def test_each_change_needs_its_own_permission(client, run):
         client.force_login(StaffFactory(permissions=sorted(ALL - {needed})))
         assert {client.post(url, {}).status_code for url in urls} == {403}
     client.force_login(StaffFactory(permissions=["view_run"]))
-    client.post(RUNS, {"action": "cancel", "_selected_action": run.pk})
+    client.post(RUNS, {"action": "cancel", "_selected_action": run.pk, "confirmed": "yes"})
     page = read(client, page_of(run))
     assert not any(map(page.has, ("af-cancel", "af-pause", "af-edit", "af-branch")))
     assert Run.objects.get(pk=run.pk).status == "waiting"
@@ -59,7 +59,8 @@ def test_each_change_needs_its_own_permission(client, run):
 def test_a_change_is_a_post_with_a_csrf_token(client, operator, run):
     strict, url = Client(enforce_csrf_checks=True), f"{RUNS}{run.pk}/act/cancel/"
     strict.force_login(operator)
-    assert (client.get(url).status_code, strict.post(url).status_code) == (405, 403)
+    client.get(url)
+    assert (strict.post(url).status_code, Run.objects.get(pk=run.pk).status) == (403, "waiting")
 
 
 def test_visible_runs_binds_even_a_superuser(client, run, settings):
@@ -68,7 +69,7 @@ def test_visible_runs_binds_even_a_superuser(client, run, settings):
     assert {client.get(url).status_code for url in row_pages(run)} == {404}
     assert client.post(f"{RUNS}{run.pk}/act/cancel/").status_code == 404
     assert client.get(f"/agentflow/inbox/{run.pending.get().pk}/reassign/").status_code == 404
-    client.post(RUNS, {"action": "cancel", "_selected_action": run.pk})
+    client.post(RUNS, {"action": "cancel", "_selected_action": run.pk, "confirmed": "yes"})
     assert Run.objects.get(pk=run.pk).status == "waiting"
     for url in LISTS:
         text = read(client, url).text()

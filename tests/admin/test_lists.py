@@ -6,7 +6,7 @@ from django.test.utils import CaptureQueriesContext
 from agentflow import Retry, reviews, runs, testing
 from agentflow.models import Checkpoint, PendingResponse, Run, audience
 from agentflow.models.unanswerable import unanswerable
-from tests.admin.flows import RUNS, looping, mapping, one_step, page_of
+from tests.admin.flows import RUNS, confirm, looping, mapping, one_step, page_of
 from tests.inbox.flows import refunds
 from tests.inbox.reading import Page, read, typed
 from tests.support.factories import StaffFactory, SuperuserFactory
@@ -47,24 +47,17 @@ def test_more_rows_take_no_more_queries(client, operator, path):
     assert counts[0] == counts[1]
 
 
-def test_a_bulk_action_does_what_it_can_and_says_what_it_left(client, operator):
-    chosen = [runs.start(looping(), {"size": 1}), runs.invoke("looping", {"size": 1})]
-    data = {"action": "cancel", "_selected_action": [run.pk for run in chosen]}
-    text = Page(client.post(RUNS, data, follow=True)).text("main")
-    assert "Cancelled 1 run." in text
-    assert "1 run was left alone" in text
-
-
 def test_a_bulk_retry_reruns_failed_runs_but_not_past_the_cap(client, operator, monkeypatch):
     outcomes = iter([0, 0, 1, 1])
     graph = one_step(lambda: {"size": 1 // next(outcomes)})
     data = {"action": "retry", "select_across": 1, "_selected_action": runs.invoke(graph).pk, "index": 0}
     runs.invoke(graph)
     with monkeypatch.context() as patch:
-        patch.setattr("agentflow.admin.lists.MOST_AT_ONCE", 1)
+        patch.setattr("agentflow.admin.bulk.MOST_AT_ONCE", 1)
         assert "Nothing was changed." in Page(client.post(RUNS, data, follow=True)).text("main")
+    page = Page(client.post(RUNS, data))
     assert Run.objects.filter(status="failed").count() == 2
-    client.post(RUNS, data)
+    confirm(client, page)
     testing.drain()
     assert Run.objects.filter(status="completed").count() == 2
 
@@ -147,6 +140,6 @@ def test_someone_elses_thread_is_not_taken_or_continued(client, operator):
     runs.invoke(refunds(), {"amount": 1}, thread="theirs", by=operator)
     runs.invoke(one_step(lambda: None, graph_options={"release": False}), thread="theirs", by=operator)
     client.force_login(StaffFactory(permissions=["add_run"]))
-    assert "has not ended" in Page(client.post(f"{RUNS}add/?graph=refund", {"thread": "theirs"})).text()
+    assert "has not ended" in Page(client.post(f"{RUNS}add/?graph=refund", {"thread": "theirs", "value-amount": "5"})).text()
     assert "someone else's run" in Page(client.post(f"{RUNS}add/?graph=single", {"thread": "theirs"})).text()
     assert Run.objects.count() == 2

@@ -231,7 +231,7 @@ def test_messages_are_shown_as_a_conversation_without_private_parts(client, oper
     run = runs.invoke(register(graph), {"messages": messages, "_calls": "PRIVATE"})
     text = read(client, page_of(run)).text("af-conversation")
     assert 'small 1,200 in, 18 out cost 0.000695 refund {"order": 7} Result of refund Rejected Too late.' in text
-    assert text.endswith("Tokens: 2,400 in, 36 out cost 0.00139")
+    assert text.endswith("Tokens: 2,400 in, 36 out these replies cost 0.00139")
     first = run.history()[0].pk
     for url in (f"{page_of(run)}?at={first}", f"{RUNS}{run.pk}/fork/{first}/"):
         assert b"PRIVATE" not in client.get(url).content

@@ -84,7 +84,9 @@ def test_a_bulk_cancel_asks_first_if_it_would_undo(client, operator, choice, sai
     shop = Shop()
     chosen = [runs.invoke(shop.graph, thread="paid").pk, runs.start(shop.graph, thread="new").pk]
     page = Page(client.post(RUNS, {"action": "cancel", "_selected_action": chosen, "index": 0}))
-    assert page.text("af-undoes").startswith("Shop · paid Charge Reserve stock Cancel and undo")
+    assert page.text("af-chosen").endswith(
+        "Charge Reserve stock Cancel and undo Cancel without undoing Back to the list"
+    )
     assert Run.objects.get(thread="new").status == "queued"
     listed = [one["value"] for one in page.all("input") if one["name"] == "_selected_action"]
     assert said in Page(client.post(RUNS, typed(page, _selected_action=listed, undo=choice), follow=True)).text("main")
@@ -147,4 +149,4 @@ def test_a_bulk_cancel_lists_what_the_selected_forks_share(client, operator):
     run = runs.invoke(Shop().graph, thread="paid")
     chosen = [run.pk, runs.fork(run.head).pk]
     page = Page(client.post(RUNS, {"action": "cancel", "_selected_action": chosen, "index": 0}))
-    assert page.text("af-undoes").startswith("Shop · paid Charge Reserve stock Cancel and undo")
+    assert page.text("af-chosen").count("Charge Reserve stock") == 1
