@@ -104,7 +104,7 @@ class Migration(migrations.Migration):
                     ("depth", 0),
                     ("status__in", ("queued", "running", "waiting", "blocked", "failed", "completed")),
                 ),
-                fields=["thread", "graph", "started_by", "id"],
+                fields=["thread", "graph", "started_by", "id", "status", "depth", "released"],
                 name="agentflow_run_sharers",
             ),
         ),

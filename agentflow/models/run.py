@@ -178,7 +178,8 @@ class Run(models.Model):
             ),
             models.Index(
                 name="agentflow_run_sharers",
-                fields=["thread", "graph", "started_by", "id"],
+                # It covers its query, or SQLite would rather scan a table that one thread fills.
+                fields=["thread", "graph", "started_by", "id", "status", "depth", "released"],
                 # Top-level by `depth`, or the queries meant for the two above could take this one, and sort it.
                 condition=UNRELEASED & Q(depth=0, status__in=(*UNFINISHED, "completed")),
             ),

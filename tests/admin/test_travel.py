@@ -29,7 +29,9 @@ def waiting(operator):
 def test_a_preview_shows_the_changes_the_next_step_and_the_repeats_and_writes_nothing(client, waiting):
     before = Checkpoint.objects.count()
     page = preview(client, fork_url(waiting, waiting.history()[0]), {"amount": "700"})
-    assert "Amount 750 700 Next step draft Effects that will happen again draft: has run once (fork a) " in page.text("af-preview")
+    assert "Amount 750 700 Next step draft Effects that will happen again draft: has run once (fork a) " in page.text(
+        "af-preview"
+    )
     assert "The original will be cancelled." in page.text("af-preview")
     assert (Run.objects.get().status, Checkpoint.objects.count()) == ("waiting", before)
 

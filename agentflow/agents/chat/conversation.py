@@ -20,6 +20,7 @@ from agentflow.graph.registry import find_plan
 from agentflow.models import Checkpoint, PendingResponse, Run
 from agentflow.models.base import alias
 from agentflow.models.event import _step_event
+from agentflow.models.planner import UNRELEASED
 from agentflow.models.run import ENTER, UNDO
 
 MOST_TURNS = 200
@@ -116,7 +117,7 @@ class Conversation:
             if run.erased_at:
                 raise Refusal(409, _ERASED)
             # A deleted user's key can be given out again, and the agent would remember their words.
-            others = Run.objects.filter(graph=self.graph, thread=self.thread, parent=None, released=False)
+            others = Run.objects.filter(UNRELEASED, graph=self.graph, thread=self.thread, parent=None)
             if others.exclude(started_by=self.user.pk).exists():
                 raise Refusal(409, _STUCK)
             if vars(run)["_created"]:
