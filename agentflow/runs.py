@@ -262,7 +262,7 @@ def _acting_on(run: Run, by: Any) -> Iterator[tuple[Tree, Run]]:
                 raise Conflict(f"Run {run.pk} has been erased, so it cannot be forked, edited or changed.")
             yield found
     except _Misfit as error:
-        raise Conflict(f"The run does not fit the code. {error}") from None
+        raise Conflict(f"The run cannot go on as it stands. {error}") from None
 
 
 def _fresh(run: Run) -> Run:

@@ -57,6 +57,8 @@ def _translated(error: Exception) -> Exception:
             return invalid({str(name): list(_messages(part)) for name, part in by_field.items()})
         case errors.InvalidAnswer():
             return invalid(error.fields)
+        case errors.UnreadableSecret():  # nothing is wrong with the request, so its sender should repeat it
+            return Refusal(503, "unreadable_secret", str(error))
         case errors.InvalidState() | errors.MissingInput():
             return invalid({error.key or GENERAL: [str(error)]})
         case errors.NotAllowed():

@@ -39,7 +39,7 @@ class Messages(View):
             uploads.check_used()
             run = access.send_in_scope(request.user, graph, thread, path, value, **options)
         except InvalidState as error:
-            raise InvalidState(str(error), "value" if error.key == node.action.into else error.key) from None
+            raise type(error)(str(error), "value" if error.key == node.action.into else error.key) from None
         except Run.DoesNotExist:
             raise NotFound("This thread has no run that you may see.") from None
         return result(request, run)

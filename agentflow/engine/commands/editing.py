@@ -76,7 +76,7 @@ def edit(tree: Tree, run: Run, changes: Any, target: Target | None, *, keep_key:
     try:
         delta, state, way = plan_change(visit, changes, goto)
     except _Misfit as error:
-        raise Conflict(f"The run does not fit the code. {error} Or name its next node with goto.") from None
+        raise Conflict(f"The run cannot go on as it stands. {error} Or name its next node with goto.") from None
     tree.flush()
     edit_rules.protect_approvals(run, run.head_id, delta.keys)
     pending = questions.open_on(run)
@@ -134,7 +134,7 @@ def _editable_visit(tree: Tree, run: Run) -> Visit:
     try:
         visit = compatibility.visit_of(run, place=False)
     except _Misfit as error:
-        raise Conflict(f"The run does not fit the code. {error}") from None
+        raise Conflict(f"The run cannot go on as it stands. {error}") from None
     if run.status == "blocked" and visit.frame.version == visit.plan.version:
         return visit
     return upgrade.adopt_for_verb(tree, run, place=False)

@@ -84,4 +84,4 @@ def adopt_for_verb(tree: Tree, run: Run, *, place: bool = True) -> Visit:
     try:
         return adopt(tree, visit_of(run, place=place))
     except _Misfit as error:
-        raise Conflict(f"The run does not fit the code. {error}") from None
+        raise Conflict(f"The run cannot go on as it stands. {error}") from None

@@ -107,7 +107,8 @@ class Command(BaseCommand):
             failing += fails
             self._print([f"{run.pk}  {run.graph}  {'' if fails else 'Warning: '}{reason}"])
         if blocked:
-            raise CommandError(f"This code would block {_runs(blocked)}. Add aliases or an upgrade, or let them end.")
+            advice = "Add aliases or an upgrade, or let them end. For a secret, do as its line says."
+            raise CommandError(f"This code would block {_runs(blocked)}. {advice}")
         if failing:
             raise CommandError(f"This code would fail {_runs(failing)}. Add a default or an upgrade, or edit them.")
         self._print(["This code fits every live run."])
