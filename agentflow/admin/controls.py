@@ -14,7 +14,7 @@ from django.db import transaction
 from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.utils.translation import gettext_lazy as _
-from django.views.decorators.http import require_POST
+from django.views.decorators.http import require_http_methods
 
 from agentflow import access, runs
 from agentflow.admin.common import find, needs, url
@@ -34,6 +34,7 @@ VERBS: dict[str, tuple[Callable[..., Run], Any]] = {
 }
 _GOING_ON = ("resume", "step", "retry")
 _MOVED = _("The run has moved since that page was drawn, so nothing was done. Check where it is now, then try again.")
+_BAD_BUDGET = _("Budget: %(why)s You typed “%(typed)s”. Nothing was retried.")
 _UNDOING = _("The run is being undone. It ends when that is done.")
 
 
@@ -81,7 +82,7 @@ def _digest(stops: list[tuple[Any, ...]]) -> str:
 def _only_from(run: Run, seen: str | None) -> Iterator[None]:
     """Keeps what a verb does only if the user saw every pause or failure that it passed."""
     stops = _stops(run)
-    if seen != _digest(stops):
+    if seen != _digest(stops) or run.status == "completed":  # which `resume` lets pass without a word
         raise Conflict(_MOVED)
     with transaction.atomic(using=alias()):
         yield
@@ -92,17 +93,19 @@ def _only_from(run: Run, seen: str | None) -> Iterator[None]:
 
 
 @needs("view_run", "change_run")
-@require_POST
+@require_http_methods(["GET", "HEAD", "POST"])
 def act(request: HttpRequest, pk: UUID, verb: str) -> HttpResponse:
     run = find(access.runs(request.user).filter(parent=None), pk)
     if verb not in VERBS:
         raise Http404
+    if request.method != "POST":  # signing in leads back to the address that was posted to
+        return redirect(url(request, "run_change", run.pk))
     call, done = VERBS[verb]
     retry = RetryForm(request.POST if verb == "retry" else {})
     ending = {"undo": request.POST.get("undo") != "no"} if verb in ("cancel", "release") else {}
     if not retry.is_valid():
-        messages.error(request, _("Budget: %s") % retry.errors["budget"][0])
-    elif run.phase == UNDO and ending.get("undo"):  # a second click, or a stale page
+        messages.error(request, _BAD_BUDGET % {"why": retry.errors["budget"][0], "typed": request.POST["budget"][:40]})
+    elif run.phase == UNDO and ending.get("undo"):  # a stale page
         messages.warning(request, _("The run was already being undone, so nothing was changed."))
     else:
         try:

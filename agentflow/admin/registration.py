@@ -7,6 +7,7 @@ from django.utils.translation import gettext as _
 
 from agentflow import access
 from agentflow.admin.lists import NoticeAdmin, ResponseAdmin, RunAdmin, TagAdmin
+from agentflow.admin.posting import guarded
 from agentflow.display import words
 from agentflow.inbox import sites
 from agentflow.models import PendingResponse, Run, Tag
@@ -18,10 +19,10 @@ def register(site: AdminSite) -> None:
     """Adds our lists to an admin site, and the inbox to its index. A second call does nothing."""
     if site.is_registered(Run):
         return
-    site.register(Run, RunAdmin)
-    site.register(PendingResponse, ResponseAdmin)
-    site.register(Tag, TagAdmin)
-    site.register(Notice, NoticeAdmin)
+    site.register(Run, guarded(RunAdmin))
+    site.register(PendingResponse, guarded(ResponseAdmin))
+    site.register(Tag, guarded(TagAdmin))
+    site.register(Notice, guarded(NoticeAdmin))
     listed = site.get_app_list
 
     # The index has no other hook that works whatever the order of INSTALLED_APPS, and under a host's own template.

@@ -1,8 +1,7 @@
 """A run's unread messages, and the form that sends it one by hand."""
 
-import hashlib
 from typing import Any
-from uuid import UUID, uuid4
+from uuid import UUID
 
 from django import forms
 from django.contrib import messages
@@ -33,7 +32,6 @@ class SendForm(forms.Form):
     match = forms.CharField(
         label=_("For"), help_text=_("What it is about. While the run waits, it shows this in brackets.")
     )
-    once = forms.UUIDField(widget=forms.HiddenInput, initial=uuid4)
 
 
 def describe(request: HttpRequest, run: Run, shower: Shower) -> dict[str, Any]:
@@ -63,12 +61,8 @@ def send(request: HttpRequest, pk: UUID) -> HttpResponse:
     if form.is_valid() and into and not (form.changes() or vars(form.fields[into])["is_nullable"]):
         form.add_error(into, _("This cannot be left empty."))
     if form.is_valid() and options.is_valid():
-        # A second click repeats the key. Going back and typing something else does not.
-        contents = [file._identity for field in form.fields.values() for file in getattr(field.widget, "chosen", ())]
-        typed = repr([path, *(field.data for field in (*form, *options)), *contents])
-        key = hashlib.sha256(typed.encode()).hexdigest()
         try:
-            _send(request.user, run, path, form.changes().get(into), options.cleaned_data.get("match"), key)
+            _send(request.user, run, path, form.changes().get(into), options.cleaned_data.get("match"))
         except InvalidState as error:
             report(options if error.key in options.fields else form, error.key, str(error))
         except AgentflowError as error:
@@ -90,9 +84,9 @@ def send(request: HttpRequest, pk: UUID) -> HttpResponse:
     return sites.render(request, "admin/agentflow/send.html", context)
 
 
-def _send(user: Any, run: Run, path: str, value: Any, match: str | None, key: str) -> None:
+def _send(user: Any, run: Run, path: str, value: Any, match: str | None) -> None:
     """A message goes to a thread, which may have passed to another run since the page was drawn."""
     with transaction.atomic(using=alias()):
-        reached = access.send_in_scope(user, run.graph, run.thread, path, value, match=match, idempotency_key=key)
+        reached = access.send_in_scope(user, run.graph, run.thread, path, value, match=match)
         if not Delivery.objects.filter(root=run.pk, message__run=reached.pk).exists():
             raise Conflict(_("Another run holds this thread and would get the message, so nothing was sent."))

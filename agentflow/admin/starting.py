@@ -1,7 +1,6 @@
 """Starts a run from a form made from its graph's inputs."""
 
 from typing import Any
-from uuid import uuid4
 
 from django import forms
 from django.contrib import messages
@@ -15,8 +14,10 @@ from agentflow import access, runs
 from agentflow.admin.common import needs, url
 from agentflow.display import svg, words
 from agentflow.errors import AgentflowError, Conflict, InvalidState, ThreadBusy
+from agentflow.graph.needs import needs_at_start
+from agentflow.graph.plan import Plan
 from agentflow.graph.registry import GRAPHS
-from agentflow.inbox import sites
+from agentflow.inbox import sites, unsent, workers
 from agentflow.inbox.forms import StateForm, report
 from agentflow.models import Run
 from agentflow.models.base import alias
@@ -29,8 +30,7 @@ class StartForm(forms.Form):
         required=False,
         max_length=200,
     )
-    stepwise = forms.BooleanField(label=_("Pause before every step"), required=False)
-    once = forms.UUIDField(widget=forms.HiddenInput, initial=uuid4, required=False)  # a second click starts nothing
+    stepwise = forms.BooleanField(label=_("Start paused, to go step by step"), required=False)
 
     def clean_thread(self) -> str:
         thread: str = self.cleaned_data["thread"]
@@ -57,9 +57,10 @@ def start(request: HttpRequest) -> HttpResponse:
     options = StartForm(request.POST if request.method == "POST" else None)
     if not access.may(request.user, "change_run"):
         del options.fields["stepwise"]
+    given = _given(plan, form, options.cleaned_data["thread"] if options.is_valid() else "")
     if form.is_valid() and options.is_valid():
         try:
-            run = _start(request.user, name, form.changes(), options.cleaned_data)
+            run = _start(request.user, name, given, options.cleaned_data, unsent.drawn(request))
         except ThreadBusy:
             options.add_error("thread", _("This thread is held by a run that has not ended."))
         except InvalidState as error:
@@ -73,6 +74,7 @@ def start(request: HttpRequest) -> HttpResponse:
     context = {
         "title": _("Start a run"),
         "workflow": words.label(name),
+        **workers.warning(),
         "form": form,
         "options": options,
         "drawing": svg.draw(GRAPHS[name].to_json(), fit=True) if may_view else None,
@@ -80,16 +82,34 @@ def start(request: HttpRequest) -> HttpResponse:
     return sites.render(request, "admin/agentflow/start.html", context)
 
 
-def _start(user: Any, graph: str, given: dict[str, Any], options: dict[str, Any]) -> Run:
+def _given(plan: Plan, form: StateForm, thread: str) -> dict[str, Any]:
+    """Marks the fields that the run must have, and refuses those of them that were left empty."""
+    fields = {name: form.fields[name] for name in needs_at_start(plan) if name in form.fields}
+    memory = Run.objects.filter(graph=plan.name, thread=thread, parent=None, released=False)
+    is_remembered = bool(thread) and not plan.release and memory.exists()
+    given = form.changes() if form.is_valid() or form.errors else {}
+    for name, field in fields.items():
+        if vars(field)["is_nullable"]:
+            if not is_remembered:
+                given.setdefault(name, None)
+            continue
+        field.help_text = f"{_('Required.')} {field.help_text}".strip()
+        if form.is_bound and name not in given and name not in form.errors and not is_remembered:
+            form.add_error(name, _("This cannot be left empty."))
+    return given
+
+
+def _start(user: Any, graph: str, given: dict[str, Any], options: dict[str, Any], drawn: str) -> Run:
     with transaction.atomic(using=alias()):
         run = runs.start(
             graph,
             given,
             thread=options["thread"] or None,
             by=user,
-            idempotency_key=options["once"] and str(options["once"]),
-            pause_before=["*"] if options.get("stepwise") else (),
+            idempotency_key=drawn[:200] or None,  # so a value corrected between two clicks starts no second run
         )
+        if options.get("stepwise") and vars(run)["_created"]:  # not breakpoints, which Resume could not let go of
+            runs.pause(run, by=user)
         # Checked after the verb, which holds the thread's lock until this transaction ends.
         if access.bar_to_sharing(user, access.neighbours(run)):
             raise Conflict(_("This thread remembers someone else's run, which you may not continue."))

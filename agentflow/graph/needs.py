@@ -67,7 +67,7 @@ class Lack:
     def _needed_by(self, node: Node) -> str:
         if node.kind == "subgraph":
             taken = [inner for inner, source in self._plan.takes(node).items() if source == self._key]
-            needy = next(filter(None, (Lack(node.action, inner).after(START) for inner in taken)), "")
+            needy = next(filter(None, (type(self)(node.action, inner).after(START) for inner in taken)), "")
             return needy and f"{needy} in {node.name!r}"
         is_strict = node.kind == "step" and not node.optional and not self._recovers(node)
         return f"step {node.name!r}" if is_strict and parameters(node.action).get(self._key) else ""
@@ -78,3 +78,20 @@ class Lack:
     def _recovers(self, node: Node) -> bool:
         """`on_error` and hooks can return an update in the step's place."""
         return bool(node.on_error or self._plan.on_error or self._plan.hooks)
+
+
+class _Unfilled(Lack):
+    """The want of an input. It is the starter's to give, so a step that does not look at it is not counted on."""
+
+    def could_set(self, node: Node) -> bool:
+        if node.kind == "step" and not self._asks_for(node):
+            return not {self._key, "state"}.isdisjoint(parameters(node.action))
+        return super().could_set(node)
+
+    def _recovers(self, node: Node) -> bool:
+        return False
+
+
+def needs_at_start(plan: Plan) -> list[str]:
+    """The inputs that a run needs whichever way it goes."""
+    return [key for key in plan.inputs or () if key in plan.required_inputs or _Unfilled(plan, key).after(START)]

@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 from django.conf import global_settings, settings
 from django.contrib.auth.views import redirect_to_login
 from django.core.exceptions import PermissionDenied
-from django.http import Http404, HttpRequest, HttpResponse
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 from django.shortcuts import resolve_url
 from django.template.response import TemplateResponse
 from django.urls import NoReverseMatch, Resolver404, get_script_prefix, resolve
@@ -18,7 +18,7 @@ from django.utils.translation import gettext as _
 from django.views.decorators.cache import never_cache
 from django.views.decorators.csrf import csrf_protect
 
-from agentflow.inbox import sites
+from agentflow.inbox import posting, sites
 
 TEMPLATE = "agentflow/standalone.html"
 
@@ -43,16 +43,22 @@ def for_users(view: Callable[..., HttpResponse]) -> Callable[..., HttpResponse]:
     @wraps(view)
     def guarded(request: HttpRequest, **arguments: Any) -> HttpResponse:
         if not request.user.is_authenticated:
-            return redirect_to_login(request.get_full_path(), _login_url(request))
+            return _to_login(request)
         if not request.user.is_active:
             raise PermissionDenied
         try:
             return view(request, **arguments)
         except Http404:  # links are posted in channels and forwarded, and opened under another account
+            if request.method == "POST":
+                raise
             return render(request, "agentflow/missing.html", {"title": _("This is not in your inbox")}, status=404)
 
-    guarded.login_required = False  # type: ignore[attr-defined]  # LoginRequiredMiddleware may pick a dead login
-    return never_cache(csrf_protect(guarded))
+    page = never_cache(csrf_protect(guarded))
+    return posting.guarded(page, lambda request: request.user.is_active, lambda request: _to_login(request).url)
+
+
+def _to_login(request: HttpRequest) -> HttpResponseRedirect:
+    return redirect_to_login(request.get_full_path(), _login_url(request))
 
 
 def _login_url(request: HttpRequest) -> str | None:

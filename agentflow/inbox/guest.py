@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 from urllib.parse import urlencode
+from uuid import uuid4
 
 from django.contrib.auth.models import AnonymousUser
 from django.http import Http404, HttpRequest, HttpResponse, QueryDict
@@ -18,7 +19,7 @@ from django.views.decorators.http import require_http_methods, require_safe
 from agentflow import access, reviews
 from agentflow.display.values import moment
 from agentflow.errors import Conflict, NotAllowed
-from agentflow.inbox import answering, downloads, frame, question, sites
+from agentflow.inbox import answering, downloads, frame, posting, question, sites, unsent
 from agentflow.inbox.showing import Shower, public
 from agentflow.models.links import Invitation
 
@@ -35,7 +36,7 @@ def _for_guests(view: Callable[..., HttpResponseBase]) -> Callable[..., HttpResp
                 response = view(request, invitation, **arguments)
             else:
                 text = _("Check that you copied the whole link from the email, or ask its sender for a new one.")
-                response = _note(request, _("This link does not work"), text, status=404)
+                response = _note(request, _("This link does not work"), text, status=404, typed=unsent.typed(request))
         finally:
             _forget_key(request)
         response["Referrer-Policy"], response["X-Robots-Tag"] = "no-referrer", "noindex, nofollow"
@@ -55,6 +56,7 @@ def _forget_key(request: HttpRequest) -> None:
 
 
 @_for_guests
+@posting.once
 @require_http_methods(["GET", "HEAD", "POST"])
 def review(request: HttpRequest, invitation: Invitation) -> HttpResponse:
     pending, guest, is_post = invitation.pending, invitation.guest, request.method == "POST"
@@ -70,7 +72,8 @@ def review(request: HttpRequest, invitation: Invitation) -> HttpResponse:
     if made := answering.standing_answer(pending, guest):
         facts = {"what": question.button_text(pending._terms, made.decision), "when": moment(made.created_at)}
         text = _("You chose “%(what)s” on %(when)s. You can close this page.") % facts
-        return _note(request, _("Your answer is recorded"), answering.already_said(pending, made) if is_post else text)
+        text, typed = (answering.already_said(pending, made), unsent.typed(request)) if is_post else (text, [])
+        return _note(request, _("Your answer is recorded"), text, typed=typed)
     if not invitation.is_live:
         return _closed(request, typed=forms.typed(is_blind=True))
     may_answer = reviews.waiting_for(guest).filter(pk=pending.pk).exists()
@@ -86,6 +89,7 @@ def review(request: HttpRequest, invitation: Invitation) -> HttpResponse:
         "rows": shower.rows(values, [name for name in public(values) if not may_answer or name not in forms.readable]),
         "is_cut": shower.is_cut,
         "is_refused": is_post,
+        "drawn": uuid4(),
     }
     return _page(request, "agentflow/guest.html", context, 409 if is_post and not may_answer else 200)
 

@@ -13,6 +13,7 @@ from agentflow.models import (  # noqa: F401
     message,
     notice,
     once_result,
+    receipt,
     schedule,
     stall,
     start_key,

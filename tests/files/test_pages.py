@@ -147,7 +147,7 @@ def test_a_reviews_own_form_takes_a_file(client, manager):
 def test_a_start_clicked_twice_makes_one_run_whose_page_links_the_file(client, operator):
     url = reverse("admin:agentflow_run_add") + "?graph=files_purchase"
     for _ in range(2):
-        page = client.post(url, {"value-quote": pdf(), "once": "0" * 32}, follow=True)
+        page = client.post(url, {"value-quote": pdf(), "drawn": "0"}, follow=True)
     assert Run.objects.count() == 1
     assert fetch(client, links(page)["quote.pdf"]) == b"quote"
     client.force_login(StaffFactory(groups=["managers"]))
@@ -167,6 +167,6 @@ def test_a_message_sent_twice_counts_once_and_another_file_counts_again(client, 
     run = runs.invoke(flows.delivery)
     url = reverse("admin:agentflow_run_send", args=[run.pk]) + "?name=again"
     for content in (b"one", b"one", b"two"):
-        page = client.post(url, {"value-papers": pdf(content), "once": "0" * 32}, follow=True)
+        page = client.post(url, {"value-papers": pdf(content), "drawn": "0"}, follow=True)
     assert Run.objects.get().unread == 2
     assert fetch(client, links(page)["quote.pdf"]) == b"two"

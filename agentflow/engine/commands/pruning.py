@@ -1,11 +1,12 @@
 """Deletes old, released runs, unless another run's history leads through them."""
 
 from collections.abc import Iterator
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
 from uuid import UUID
 
 from django.db.models import OuterRef, Q, Subquery
+from django.utils import timezone
 
 from agentflow.engine import db
 from agentflow.engine.state import files
@@ -21,10 +22,12 @@ from agentflow.models.message import Delivery, Message
 from agentflow.models.notice import Notice
 from agentflow.models.once_result import OnceResult
 from agentflow.models.planner import along_indexes
+from agentflow.models.receipt import Receipt, forget_what_was_said
 from agentflow.models.start_key import StartKey
 from agentflow.models.subject import Subject
 
 BATCH = 200
+_RECEIPTS_LAST = timedelta(days=7)
 TABLES: list[tuple[Any, str]] = [
     (Decision, "pending__root"),
     (Assignee, "pending__root"),
@@ -72,6 +75,8 @@ def prune(before: datetime, keep_tags: int, *, dry_run: bool) -> Iterator[int]:
                     rows_of._raw_delete(rows_of.db)
         yield len(doomed)
     if not dry_run:
+        forget_what_was_said()
+        Receipt.objects.filter(created_at__lt=min(before, timezone.now() - _RECEIPTS_LAST)).delete()
         files.delete_leftovers()
 
 

@@ -1,0 +1,68 @@
+"""The page for a form that could not be taken. It shows nothing but what was posted, since anyone may get it."""
+
+from typing import Any
+
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import render
+from django.utils.cache import add_never_cache_headers
+from django.utils.translation import gettext_lazy as _
+
+from agentflow.display import words
+from agentflow.inbox import sites
+
+_DRAWN, _TOKEN = "drawn", "csrfmiddlewaretoken"
+_STATE = "value-"
+_LABELS = {
+    "comment": _("Comment"),
+    "people": _("People"),
+    "guests": _("Guests"),
+    "thread": _("Thread"),
+    "match": _("For"),
+    "budget": _("New budget"),
+}
+_TITLES = {"done": _("This was already recorded"), "unknown": _("This may have been recorded")}
+
+
+def drawn(request: HttpRequest) -> str:
+    """Tells one drawing of a form from the next. Django masks its CSRF token afresh for each response."""
+    return request.POST.get(_DRAWN) or request.POST.get(_TOKEN, "")
+
+
+def posted(request: HttpRequest) -> list[tuple[str, str]]:
+    return [(name, text) for name, texts in request.POST.lists() if name not in (_DRAWN, _TOKEN) for text in texts]
+
+
+def uploads(request: HttpRequest) -> list[tuple[str, Any]]:
+    return [(name, upload) for name in request.FILES for upload in request.FILES.getlist(name)]
+
+
+def typed(request: HttpRequest) -> list[tuple[Any, str]]:
+    return [(label, text) for name, text in posted(request) if text.strip() and (label := _label(name))]
+
+
+def page(request: HttpRequest, why: str, login_url: str = "") -> HttpResponse:
+    """`why` is "signed_out", "new_session" or "no_access"; or, of an earlier sending, "done" or "unknown"."""
+    context = {
+        "af_base": "agentflow/standalone.html",
+        "messages": [],
+        "title": _TITLES.get(why, _("Nothing was recorded")),
+        "why": why,
+        "may_send": why not in _TITLES,
+        "account": request.user.get_username(),
+        "login_url": login_url,
+        "here": request.get_full_path(),
+        "home": sites.link("agentflow:inbox"),
+        "fields": [(_DRAWN, drawn(request)), *posted(request)],
+        "typed": typed(request),
+        "uploads": [(name, upload.name) for name, upload in uploads(request)],
+    }
+    response = render(request, "agentflow/unsent.html", context, status=409 if why in _TITLES else 403)
+    add_never_cache_headers(response)
+    return response
+
+
+def _label(name: str) -> Any:
+    """None for what nobody typed: ids, seals, buttons and files' tick boxes."""
+    if name.startswith(_STATE) and not name.endswith(("-kept", "-remove")):
+        return words.label(name.removeprefix(_STATE))
+    return _LABELS.get(name)
