@@ -81,7 +81,7 @@ def once(view: View) -> View:
         except (PermissionDenied, Http404):  # after any other error nobody knows what was done, so the receipt stays
             mine.delete()
             raise
-        said = [Message(one.level, str(one.message), one.extra_tags) for one in _unread(request)[already:]]
+        said = _unread(request)[already:]
         is_refused = bool(said) and all(one.level >= messages.WARNING for one in said)
         if isinstance(response, HttpResponseRedirect) and not is_refused:
             location = "" if response.url == request.get_full_path() else response.url
@@ -153,4 +153,6 @@ def _unread(request: HttpRequest) -> list[Message]:
         return []
     was_used, found = storage.used, list(storage)
     storage.used = was_used
+    for one in found:  # the storage translates only those that nobody has looked at
+        one.message = str(one.message)
     return found

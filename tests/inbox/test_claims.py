@@ -52,12 +52,12 @@ def test_a_review_put_to_me_alone_offers_no_claim(client, manager):
     assert "claim" not in [button.get("name") for button in page.all("button")]
 
 
-def test_an_answer_sent_twice_says_that_the_first_stands(client, manager):
+def test_an_answer_sent_from_a_second_tab_says_that_the_first_stands(client, manager):
     for name, values, quorum in [("plain", {}, 1), ("seconded", {}, 2), ("asked_again", {"amount": "5"}, 2)]:
         pending = question(name=name, quorum=quorum)
         sent = typed(read(client, url(pending)), values, decision="approve")
         client.post(url(pending), sent)
-        text = Page(client.post(url(pending), sent)).text()
+        text = Page(client.post(url(pending), sent | {"drawn": "in another tab"})).text()
         assert "You chose “Approve” on" in text
         assert "not recorded" not in text
         assert sum(asked.decisions.count() for asked in pending.run.responses.all()) == 1

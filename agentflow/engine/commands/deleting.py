@@ -19,6 +19,7 @@ from agentflow.engine.tree.transaction import lock_thread
 from agentflow.errors import Conflict
 from agentflow.models import Run
 from agentflow.models.base import alias
+from agentflow.models.receipt import forget_what_was_said
 from agentflow.models.run import BEGIN
 
 MOST_THREADS = 2000
@@ -51,6 +52,7 @@ def delete(*, runs: QuerySet[Run], **_others: Any) -> dict[str, int]:
                 counts.update(QuerySet.delete(model.objects.filter(**{f"{field}__in": batch}))[1])
         for graph, thread in shared:
             _call_next(graph, thread)
+        forget_what_was_said()
     return dict(counts)
 
 

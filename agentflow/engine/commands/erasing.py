@@ -33,6 +33,7 @@ from agentflow.models.notes import Memo
 from agentflow.models.notice import Notice
 from agentflow.models.once_result import OnceResult
 from agentflow.models.planner import along_indexes
+from agentflow.models.receipt import forget_what_was_said
 from agentflow.models.run import ENDED, NEEDS_FORMAT_2, PLAIN_RANK
 from agentflow.models.schedule import Schedule
 from agentflow.models.start_key import StartKey
@@ -142,6 +143,7 @@ def _erase(reached: list[Run], tree: Tree) -> None:
     _detach(reached)
     _keep_numbers(first, last_tag)
     _clear_ticks(first.graph)
+    forget_what_was_said()
     for one in reached:
         log = Tree(one, tree.by)
         log.log(one, "erased", {}, node="")
