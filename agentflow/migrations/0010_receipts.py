@@ -4,7 +4,7 @@ from django.db import migrations, models
 
 class Migration(migrations.Migration):
     dependencies = [
-        ("agentflow", "0008_erasing"),
+        ("agentflow", "0009_shortage"),
     ]
 
     operations = [
