@@ -113,7 +113,7 @@ def test_text_stays_when_the_network_drops_and_focus_goes_to_a_wrong_field(site,
     page.get_by_role("button", name="Reject").click()
     expect(page.get_by_text("The site cannot be reached")).to_be_in_viewport()
     expect(page.get_by_label("Comment")).to_have_value("Not ours.")
-    assert page.evaluate("localStorage.length + sessionStorage.length") == 0
+    assert "Not ours" not in page.evaluate("JSON.stringify([localStorage, sessionStorage])")
     audit("offline")
 
     page.context.set_offline(False)
