@@ -13,7 +13,7 @@ from django.views.decorators.http import require_http_methods
 from agentflow import access, runs
 from agentflow.admin.common import needs, url
 from agentflow.display import svg, words
-from agentflow.errors import AgentflowError, Conflict, InvalidState, ThreadBusy
+from agentflow.errors import AgentflowError, Conflict, InvalidState, NotAllowed, ThreadBusy
 from agentflow.graph.needs import needs_at_start
 from agentflow.graph.plan import Plan
 from agentflow.graph.registry import GRAPHS
@@ -63,6 +63,9 @@ def start(request: HttpRequest) -> HttpResponse:
             run = _start(request.user, name, given, options.cleaned_data, unsent.drawn(request))
         except ThreadBusy:
             options.add_error("thread", _("This thread is held by a run that has not ended."))
+        except Conflict:
+            text = _("This form has already started a run, with other values. Press Start to start a second one.")
+            form.add_error(None, text)
         except InvalidState as error:
             report(options if error.key == "thread" and "thread" not in form.fields else form, error.key, str(error))
         except AgentflowError as error:
@@ -112,5 +115,5 @@ def _start(user: Any, graph: str, given: dict[str, Any], options: dict[str, Any]
             runs.pause(run, by=user)
         # Checked after the verb, which holds the thread's lock until this transaction ends.
         if access.bar_to_sharing(user, access.neighbours(run)):
-            raise Conflict(_("This thread remembers someone else's run, which you may not continue."))
+            raise NotAllowed(_("This thread remembers someone else's run, which you may not continue."))
     return run
