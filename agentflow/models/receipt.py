@@ -25,5 +25,5 @@ class Receipt(models.Model):
 
 
 def forget_what_was_said() -> None:
-    """A confirmation may quote any run's title, and an address a search for it. A repeat is still told that it was done."""
+    """A confirmation, or a search in an address, may quote any run. A repeat is still told that it was done."""
     Receipt.objects.exclude(said="", location="").update(said="", location="")

@@ -140,6 +140,9 @@ def test_someone_elses_thread_is_not_taken_or_continued(client, operator):
     runs.invoke(refunds(), {"amount": 1}, thread="theirs", by=operator)
     runs.invoke(one_step(lambda: None, graph_options={"release": False}), thread="theirs", by=operator)
     client.force_login(StaffFactory(permissions=["add_run"]))
-    assert "has not ended" in Page(client.post(f"{RUNS}add/?graph=refund", {"thread": "theirs", "value-amount": "5"})).text()
+    assert (
+        "has not ended"
+        in Page(client.post(f"{RUNS}add/?graph=refund", {"thread": "theirs", "value-amount": "5"})).text()
+    )
     assert "someone else's run" in Page(client.post(f"{RUNS}add/?graph=single", {"thread": "theirs"})).text()
     assert Run.objects.count() == 2
