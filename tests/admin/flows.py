@@ -1,5 +1,6 @@
 from collections import defaultdict
 from typing import Annotated, TypedDict
+from uuid import uuid4
 
 from agentflow import END, START, Graph, Review, append, register
 
@@ -18,8 +19,8 @@ def page_of(run):
 
 
 def confirm(client, page, **chosen):
-    """Sends a bulk action's confirmation, and gives the messages that follow."""
-    data = defaultdict(list)
+    """Sends a bulk action's confirmation, each time as from another tab, and gives the messages that follow."""
+    data = defaultdict(list, drawn=[uuid4()])
     for field in page.all("input"):
         data[field["name"]].append(field["value"])
     return [str(message) for message in client.post(RUNS, {**data, **chosen}, follow=True).context["messages"]]
