@@ -42,6 +42,14 @@ def members(schema: Any) -> set[str]:
     return {kind for part in _parts(schema) if part["type"] == "union" for kind in kinds(part["choices"])}
 
 
+def field_names(schema: Any) -> set[str]:
+    """Those of its models, dataclasses and typed dicts, with their aliases."""
+    parts = list(_parts(schema))
+    named = [name for part in parts if isinstance(part.get("fields"), dict) for name in part["fields"]]
+    named += [part.get(kind) for part in parts if part["type"] in _FIELDS for kind in ("name", "validation_alias")]
+    return {name for name in named if isinstance(name, str)}
+
+
 def is_masked(kind: Any) -> bool:
     """Whether pydantic writes stars in place of such a value."""
     return isinstance(kind, type) and issubclass(kind, SecretStr | SecretBytes | Secret)

@@ -4,7 +4,7 @@ A stored secret is an envelope, {"$agentflow.secret": token}. A list is a list o
 items, so that it can grow. No value may hold that key itself, so every envelope in a state is one that we sealed.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Annotated, Any, ClassVar, NoReturn, TypeAlias, TypeVar
 
 from pydantic import ValidationError
@@ -88,12 +88,12 @@ def _unreadable(name: str | None, why: str) -> UnreadableSecret:
     return UnreadableSecret(f"{f'The secret {name!r}' if name else 'A secret'} cannot be opened. {why}", name or "")
 
 
-def explain(error: ValidationError) -> str:
-    """Why a secret was refused. A fault's place, and a validator's own words, could quote it."""
-    reasons = (
-        found["msg"].rstrip(".")
-        if "url" in found and found.get("ctx", {}).keys() <= _FROM_THE_TYPE  # only pydantic's own faults have a URL
-        else f"its type refuses it ({found['type']})"
-        for found in error.errors(include_input=False)[:3]
-    )
+def explain(error: ValidationError, fields: Collection[str] = ()) -> str:
+    """Why a secret was refused, and in which of its declared `fields`. Other places and words could quote it."""
+    reasons = []
+    for found in error.errors(include_input=False)[:3]:
+        is_safe = "url" in found and found.get("ctx", {}).keys() <= _FROM_THE_TYPE  # only pydantic's own have a URL
+        why = found["msg"].rstrip(".") if is_safe else f"its type refuses it ({found['type']})"
+        where = ".".join(str(part) for part in found["loc"] if part in fields)
+        reasons.append(f"{where}: {why}" if where else why)
     return "; ".join(dict.fromkeys(reasons))
