@@ -126,7 +126,7 @@ def _actor(run: Run, event: Event, data: dict[str, Any]) -> str:
 
 def _sentence(event: Event, data: dict[str, Any]) -> str:
     if event.kind == "waiting":
-        return " ".join(filter(None, (_waiting(data), "shortage" in data and shortage.in_words(data["shortage"]))))
+        return f"{_waiting(data)} {shortage.in_words(data['shortage'])}" if "shortage" in data else _waiting(data)
     if event.kind == "answered":
         return question.verdict(Terms(), data.get("decision", ""))["text"]
     if event.kind == "edited":

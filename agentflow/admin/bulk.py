@@ -99,4 +99,5 @@ def _left_alone(run: Run) -> str:
     acts = Event.objects.filter(root=run.pk, kind__in=("resumed", "cancelled", "undoing"), by__isnull=False)
     if not (last := acts.order_by("-seq").first()) or not (by := last.data.get("by")) or "pending" in last.data:
         return said
-    return f"{said} " + (_("%s has retried it.") if last.kind == "resumed" else _("%s has cancelled it.")) % by
+    act = _("%s has retried it.") if last.kind == "resumed" else _("%s has cancelled it.")
+    return f"{said} {act % by}"
