@@ -64,7 +64,7 @@ def edit(
 ) -> tuple[Run, Preview]:
     edited = runs.edit(run, changes, goto=goto or None, by=user, keep_key=not afresh)
     kept = attempted if edited.visit == run.visit else ""  # a goto or a route may have led elsewhere
-    head = Checkpoint.objects.select_related("parent").filter(pk=edited.head_id).get()
+    head = edited.checkpoints.select_related("parent").get(pk=str(edited.head_id))
     next_steps = [] if edited.status in ENDED else [edited._path(name) for name in head.next or [END]]
     before = head.parent._plain_state() if head.parent else {}
     return edited, Preview(before, head._plain_state(), next_steps, **_ahead(edited, kept), kept=kept)
@@ -83,7 +83,7 @@ def fork(source: Run, point: Checkpoint, changes: dict[str, Any], user: Any, *, 
     }
     copy = Checkpoint.objects.filter(root=forked.pk, parent=point.pk).values("run")
     after = Checkpoint.objects.filter(run__in=copy).latest("pk")._plain_state()
-    own = {"cancels": cancel, "fork_label": forked.fork_label, "undoes": undoes}
+    own: dict[str, Any] = {"cancels": cancel, "fork_label": forked.fork_label, "undoes": undoes}
     return forked, Preview(point._plain_state(), after, sorted(next_steps), **_ahead(forked), **own)
 
 
