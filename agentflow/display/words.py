@@ -1,8 +1,9 @@
 """Names, amounts and spans of time, as people write them."""
 
 from decimal import Decimal
+from enum import Enum
 
-from django.utils.formats import number_format
+from django.utils.formats import get_format, number_format
 from django.utils.text import capfirst
 from django.utils.translation import gettext as _
 
@@ -23,12 +24,32 @@ def short_id(pk: object) -> str:
     return str(pk)[-8:]
 
 
-def number(value: Decimal | int) -> str:
-    """Grouped, and never rounded."""
-    value = Decimal(value)
-    if not value.is_finite() or abs(value.adjusted()) > _MOST_DIGITS:
-        return str(value)
-    return number_format(f"{value:f}", force_grouping=True)
+def choice(value: object) -> str:
+    """One of the values of a `Literal` or an `Enum`."""
+    if not isinstance(value, Enum):
+        return label(str(value))
+    return str(getattr(value, "label", "")) or label(
+        value.value if isinstance(value.value, str) else value.name.lower()
+    )
+
+
+def number(value: Decimal | int | float, *, grouped: bool = True, at_least: int = 0) -> str:
+    """Never rounded. It has `at_least` so many decimal places."""
+    value = _exact(value)
+    is_extreme = not value.is_finite() or abs(value.adjusted()) > _MOST_DIGITS
+    text = str(value) if is_extreme else f"{value:.{max(at_least, places(value))}f}"
+    if grouped and not is_extreme:
+        return number_format(text, force_grouping=True)
+    return text.replace(".", get_format("DECIMAL_SEPARATOR"))
+
+
+def places(value: Decimal | int | float) -> int:
+    exponent = _exact(value).as_tuple().exponent
+    return max(-exponent, 0) if isinstance(exponent, int) else 0
+
+
+def _exact(value: Decimal | int | float) -> Decimal:
+    return Decimal(repr(value) if isinstance(value, float) else value)
 
 
 def cost(value: Decimal) -> str:

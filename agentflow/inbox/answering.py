@@ -11,7 +11,7 @@ from agentflow.display.values import moment
 from agentflow.errors import InvalidAnswer
 from agentflow.graph.guest import Guest
 from agentflow.graph.registry import find_plan
-from agentflow.inbox import question, undoing
+from agentflow.inbox import changes, question, undoing
 from agentflow.inbox.fields import Picked, tidy
 from agentflow.inbox.forms import CommentForm, CustomAnswer, GeneratedAnswer, report
 from agentflow.models import PendingResponse, masking
@@ -30,12 +30,12 @@ class AnswerForms:
     def send(self, by: Any) -> PendingResponse | None:
         """The row that holds the decision, or None with the reasons on the forms. Raises Conflict and NotAllowed."""
         editor, decision = self._editor, self.decision
-        changes = editor.changes(approving=decision == "approve") if editor and decision != "reject" else {}
-        if not self.comment.is_valid() or changes is None:
+        changed = editor.changes(approving=decision == "approve") if editor and decision != "reject" else {}
+        if not self.comment.is_valid() or changed is None:
             return None
         try:
             text = self.comment.cleaned_data["comment"]
-            return reviews.answer(self._pending, decision, by=by, changes=changes, comment=text)
+            return reviews.answer(self._pending, decision, by=by, changes=changed, comment=text)
         except InvalidAnswer as error:
             for name, reasons in error.fields.items():
                 for reason in reasons:
@@ -43,7 +43,7 @@ class AnswerForms:
         return None
 
     def context(self, *, may_answer: bool) -> dict[str, Any]:
-        terms = self._pending._terms
+        terms = question.terms_of(self._pending)
         return {
             "may_answer": may_answer,
             "form": self._editor.form if self._editor and may_answer else None,
@@ -110,6 +110,17 @@ def standing_answer(pending: PendingResponse, who: Any) -> Decision | None:
     return later.first()
 
 
+def confirmation(pending: PendingResponse, made: Decision) -> str:
+    """For a guest, who has no list to go back to."""
+    return _with_changes(_("You chose “%(what)s” on %(when)s. You can close this page."), pending, made)
+
+
 def already_said(pending: PendingResponse, made: Decision) -> str:
-    facts = {"what": question.button_text(pending._terms, made.decision), "when": moment(made.created_at)}
-    return _("You chose “%(what)s” on %(when)s, and that answer stands. Sending another changed nothing.") % facts
+    text = _("You chose “%(what)s” on %(when)s, and that answer stands. Sending another changed nothing.")
+    return _with_changes(text, pending, made)
+
+
+def _with_changes(text: str, pending: PendingResponse, made: Decision) -> str:
+    text %= {"what": question.button_text(question.terms_of(pending), made.decision), "when": moment(made.created_at)}
+    headline = changes.headline(pending, pending._plain_values(), made._plain_changes())
+    return text if headline == pending.title else f"{headline}. {text}"

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from decimal import Decimal
+from functools import partial
 from typing import Any, get_args
 
 from django import forms
@@ -23,12 +24,12 @@ from pydantic import TypeAdapter
 from pydantic_core import to_jsonable_python
 
 from agentflow.conf import setting
-from agentflow.display import words
+from agentflow.display import numerals, words
 from agentflow.errors import InvalidState
 from agentflow.graph import details
 from agentflow.graph.codec import Key, dumps, loads
 from agentflow.graph.file import MARK, File, path_of, storage
-from agentflow.inbox import sites
+from agentflow.inbox import reading, sites
 
 ABSENT: Any = object()
 """The key has no value; or, from `clean`, the field was not touched."""
@@ -58,7 +59,7 @@ class ValueField(forms.Field):
         self._shown = value = None if plain is ABSENT else plain
         try:
             widget, text = self._choose(request, schema, value)
-        except (ValueError, TypeError, OverflowError):  # the stored value no longer fits the key's type
+        except (ValueError, TypeError, ArithmeticError):  # the stored value no longer fits the key's type
             widget, text = self._json(value)
         hint = schema.get("description") or self._hint
         super().__init__(required=False, label=words.label(key.name), widget=widget, initial=text, help_text=hint)
@@ -96,12 +97,12 @@ class ValueField(forms.Field):
         if kind == "boolean":
             return self._select({"true": _("Yes"), "false": _("No")}, [True, False], value)
         if options := schema.get("enum", [schema["const"]] if "const" in schema else []):
-            return self._select({str(option): words.label(str(option)) for option in options}, options, value)
+            return self._select({str(option): self._worded(option) for option in options}, options, value)
         if kind in ("integer", "number", "decimal"):
             field = {"integer": forms.IntegerField, "number": forms.FloatField, "decimal": forms.DecimalField}[kind]
-            self._read = _through(field(error_messages={} if kind == "integer" else {"invalid": _not_a_number()}))
-            # Not type="number", which a scroll wheel changes, and which sends what it cannot read as nothing.
-            return forms.TextInput({"inputmode": "decimal", "class": "af-short", "autocomplete": "off"}), text
+            present = Decimal(text) if text else None
+            self._read = _through(field(), present)
+            return reading.NumberBox(), "" if present is None else numerals.editable(present)
         if shape == "date-time":
             return self._moment(value)
         if shape in ("date", "time"):
@@ -122,6 +123,12 @@ class ValueField(forms.Field):
             self._read, self._blank, self._hint = _lines, [], _("One on each line.")
             return _area(_joined(value)), _joined(value)
         return self._json(value)
+
+    def _worded(self, option: Any) -> str:
+        try:
+            return words.choice(self.key.parse(option))
+        except InvalidState:  # a validator refuses it, and will say why if it is chosen
+            return words.choice(option)
 
     def _select(self, labels: dict[str, str], options: list[Any], value: Any) -> tuple[forms.Widget, str]:
         by_text = dict(zip(labels, options, strict=True))
@@ -152,7 +159,7 @@ class ValueField(forms.Field):
         is_naive = stored is not None and timezone.is_naive(stored)
 
         def read(text: str) -> str:
-            given: datetime = forms.DateTimeField().clean(text)
+            given: datetime = reading.as_shown(forms.DateTimeField()).clean(text)
             if is_naive:
                 return given.replace(tzinfo=None).isoformat()
             return (given if timezone.is_aware(given) else timezone.make_aware(given)).isoformat()
@@ -164,8 +171,8 @@ class ValueField(forms.Field):
 
     def _json(self, value: Any) -> tuple[forms.Widget, str]:
         self.is_readable = False
-        self._read, self._blank, self._hint = _from_json, ABSENT, _("Written as JSON.")
         text = "" if value is None else json.dumps(value, indent=2, ensure_ascii=False)
+        self._read, self._blank, self._hint = partial(_from_json, before=text), ABSENT, _("Written as JSON.")
         return _area(text, {"class": "af-code", "spellcheck": "false"}), text
 
 
@@ -309,15 +316,13 @@ def _unwrapped(key: Key) -> tuple[dict[str, Any], bool]:
     return schema | described, is_nullable
 
 
-def _not_a_number() -> str:
-    return _("Enter a number such as 1250.50, with no currency sign and no separator for thousands.")
-
-
-def _through(field: forms.Field) -> Callable[[str], Any]:
+def _through(field: forms.Field, present: Any = None) -> Callable[[str], Any]:
+    field = reading.as_shown(field, present)
     return lambda text: to_jsonable_python(field.clean(text))
 
 
-def _from_json(text: str) -> Any:
+def _from_json(text: str, before: str) -> Any:
+    reading.check_json(text, before)
     try:
         return loads(text)
     except ValueError as error:

@@ -11,6 +11,7 @@ from django.utils.translation import gettext_lazy as _
 from agentflow.display import conversation
 from agentflow.graph.codec import Codec, dumps
 from agentflow.graph.secret import MASK
+from agentflow.inbox import reading
 from agentflow.inbox.fields import ABSENT, FileValueField, ValueField, plainly, tidy
 from agentflow.models.base import load_rows
 
@@ -80,6 +81,7 @@ class CustomAnswer:
         initial = codec.typed(values, load_rows)
         self.form: forms.BaseForm = form_class(data=data, initial=initial, prefix=PREFIX, **files)
         for name, field in self.form.fields.items():
+            reading.as_shown(field, initial.get(name))
             if self.form.add_prefix(name) in request.FILES:  # seen only if the form comes back
                 field.help_text = _("Your browser has not kept the file that you chose. Choose it again.")
         self.readable = [field.name for field in self.form.visible_fields() if isinstance(field.initial, str)]
@@ -90,9 +92,14 @@ class CustomAnswer:
             if self._is_touched(field) or (approving and field.name not in self._values):
                 if field.errors:
                     return None
-                is_split = isinstance(field.field.widget, forms.MultiWidget)
-                changes[field.name] = self.form.cleaned_data[field.name] if is_split else field.data
+                changes[field.name] = self._given(field)
         return changes
+
+    def _given(self, field: forms.BoundField) -> Any:
+        if isinstance(field.field.widget, forms.MultiWidget):
+            return self.form.cleaned_data[field.name]
+        is_number = isinstance(field.field.widget, reading.NumberBox)  # the verb's form would read it Django's way
+        return field.field.to_python(field.data) if is_number else field.data
 
     def _is_touched(self, field: forms.BoundField) -> bool:
         if field.name not in self._values:

@@ -1,5 +1,6 @@
 """The inbox's lists."""
 
+import time
 from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
@@ -7,7 +8,8 @@ from typing import Any
 from urllib.parse import urlencode
 from uuid import UUID
 
-from django.core.exceptions import PermissionDenied
+from django.contrib.auth import get_user_model
+from django.core.exceptions import PermissionDenied, ValidationError
 from django.core.paginator import Paginator
 from django.db.models import F, OuterRef, Q, QuerySet, Window
 from django.db.models.functions import Coalesce, RowNumber
@@ -18,9 +20,10 @@ from django.utils.translation import gettext as _
 from django.views.decorators.http import require_safe
 
 from agentflow import access
-from agentflow.display import words
+from agentflow.display import numerals, words
 from agentflow.graph.registry import GRAPHS
-from agentflow.inbox import frame, question
+from agentflow.graph.terms import Terms
+from agentflow.inbox import changes, frame, question, searching
 from agentflow.models import PendingResponse, audience
 from agentflow.models.assignee import Assignee
 from agentflow.models.decision import Decision
@@ -50,11 +53,34 @@ def query(request: HttpRequest) -> str:
     return f"?{urlencode(chosen)}" if (chosen := filters(request)) else ""
 
 
-def _matching(chosen: dict[str, str]) -> Q:
-    wanted = Q(graph=chosen["workflow"]) if "workflow" in chosen else Q()
-    for word in chosen.get("q", "").split()[:10]:
-        wanted &= Q(title__icontains=word) | Q(description__icontains=word)
-    return wanted
+def _matching(chosen: dict[str, str], tab: str = "waiting") -> Q:
+    """Finds what the tab's rows show."""
+
+    def also(word: str) -> Q:
+        found = Q(graph__icontains=word)
+        if tab == "decided":
+            return found | _in_decision(word)
+        return found | _in_assignees(word) if tab == "open" else found
+
+    wanted = searching.matching(chosen.get("q", ""), "title", "description", also=also)
+    return wanted & Q(graph=chosen["workflow"]) if "workflow" in chosen else wanted
+
+
+def _in_decision(word: str) -> Q:
+    said = searching.matching(word, "username", "comment") | Q(changed__icontains=word)
+    with suppress(ValidationError):
+        said |= Q(changed__contains=f"{numerals.read(word).normalize():f}"[:200])
+    verdicts = [
+        name for name in ("approve", "reject") if word.lower() in question.verdict(Terms(), name)["text"].lower()
+    ]
+    return looked_up(Decision.objects.filter(said, pending=OuterRef("pk")).order_by()) | Q(outcome__in=verdicts)
+
+
+def _in_assignees(word: str) -> Q:
+    username = get_user_model().USERNAME_FIELD
+    named = Q((f"user__{username}__icontains", word)) | Q(group__icontains=word) | Q(guest__icontains=word)
+    assignees = Assignee.objects.filter(named, pending=OuterRef("pk"), current=True)
+    return looked_up(assignees) | Q((f"claimant__{username}__icontains", word), claim_ends__gt=time.time())
 
 
 def next_after(request: HttpRequest, pending: PendingResponse) -> Any:
@@ -152,10 +178,10 @@ def _count_decided(user: Any) -> tuple[int, bool]:
 
 def _items(request: HttpRequest, tab: str, page: list[UUID]) -> list[dict[str, Any]]:
     user, now = request.user, timezone.now()
-    rows = PendingResponse.objects.annotate(fork_label=F("run__fork_label")).select_related("claimant").defer("shown")
-    found = rows.in_bulk(page)
+    rows = PendingResponse.objects.annotate(fork_label=F("run__fork_label")).defer("shown")
+    found = rows.select_related("claimant", "run", "root").in_bulk(page)
     decisions = Decision.objects.filter(pending__in=page).order_by("pending_id", "id")
-    made = list(decisions.values_list("pending", "username"))
+    made = list(decisions.defer("changed"))
     own = set(access.own_responses(user).filter(pk__in=page).values_list("pk", flat=True) if tab == "open" else page)
     named: dict[UUID, list[Assignee]] = defaultdict(list)
     if tab == "open":
@@ -163,14 +189,15 @@ def _items(request: HttpRequest, tab: str, page: list[UUID]) -> list[dict[str, A
         first_few = question.current_assignees().annotate(place=place)
         for one in first_few.filter(pending__in=page, place__lte=_MOST_NAMED + 1):
             named[one.pending_id].append(one)
-    approvals, last = Counter(pk for pk, _name in made), dict(made)
+    approvals, last = Counter(one.pending_id for one in made), {one.pending_id: one for one in made}
+    titles = changes.headlines([found[pk] for pk in own & found.keys()], access.own_responses(user))
     for pk in found.keys() - own:
         if not access.may(user, "view_run"):
             found[pk].title = question.nameless(found[pk])  # on the row, which a host's own template may print
     return [
         {
             "pending": pending,
-            "title": pending.title or words.label(pending.graph),
+            "title": titles.get(pending.pk, pending.title) or words.label(pending.graph),
             "url": reverse("agentflow:review" if pending.pk in own else "agentflow:reassign", args=[pending.pk])
             + query(request),
             "workflow": words.label(pending.graph),
@@ -179,7 +206,9 @@ def _items(request: HttpRequest, tab: str, page: list[UUID]) -> list[dict[str, A
             "approvals": approvals[pending.pk],
             "quorum": pending._terms.quorum,
             "outcome": question.outcome(pending),
-            "decider": last.get(pending.pk, ""),
+            "decider": last[pending.pk].username if pending.pk in last else "",
+            "comment": last[pending.pk].comment if pending.pk in last and tab == "decided" else "",
+            "sequel": question.sequel(pending),
             "is_due_now": pending.due_at is not None and abs(pending.due_at.timestamp() - now.timestamp()) < 61,
             "is_overdue": pending.due_at is not None and pending.due_at.timestamp() < now.timestamp(),
         }
@@ -202,12 +231,12 @@ def inbox(request: HttpRequest) -> HttpResponse:
         counts: dict[str, Any] = {"waiting": tallies.total(), "decided": decided, "is_capped": is_capped}
         counts["open"] = _all_open(user).count() if is_operator else None
         if tab == "decided":
-            ids, page = _decided_page(request, _matching(chosen))
+            ids, page = _decided_page(request, _matching(chosen, tab))
         elif tab == "open":
             # A search of titles that are hidden would reveal them.
             is_blind = "q" in chosen and not access.may(user, "view_run")
             rows = _all_open(user) & access.own_responses(user) if is_blind else _all_open(user)
-            ids, page = _numbered_page(request, rows, _matching(chosen), counts["open"])
+            ids, page = _numbered_page(request, rows, _matching(chosen, tab), counts["open"])
         else:
             ids, page = _numbered_page(request, waiting(user), _matching(chosen), counts["waiting"])
         items = _items(request, tab, ids)

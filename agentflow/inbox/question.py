@@ -1,23 +1,45 @@
 """What a page says about one question, in plain words."""
 
+from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from django.db.models import QuerySet
 from django.http import HttpRequest
 from django.utils import timezone
+from django.utils.functional import Promise
 from django.utils.translation import gettext as _
 
 from agentflow import access
 from agentflow.display import words
 from agentflow.display.values import moment
+from agentflow.graph.functions import placeholders, render
 from agentflow.graph.terms import Terms
-from agentflow.inbox import downloads, repeats, sites
+from agentflow.inbox import changes, downloads, repeats, sites
 from agentflow.inbox.showing import Shower, public
 from agentflow.models import PendingResponse, audience, masking
+from agentflow.models import shortage as shortages
 from agentflow.models.assignee import Assignee
+from agentflow.models.base import typed
 from agentflow.models.decision import Decision
 
 _MOST_ASSIGNEES = 20
+
+
+def terms_of(pending: PendingResponse) -> Terms:
+    """Its terms, with lazy labels in the reader's language. They were stored in the language of whoever asked."""
+    terms = pending._terms
+    review = pending._as_coded() if any(terms.labels.values()) else None
+    coded = review.labels if review and review.labels and not callable(review.labels) else {}
+    labels = dict(terms.labels)
+    for name, text in coded.items():
+        if isinstance(text, Promise) and name in labels:
+            needed = set(placeholders(text))
+            is_loaded = "shown" not in pending.get_deferred_fields()
+            values = masking.for_reader(pending.graph, pending._plain_values()) if needed and is_loaded else {}
+            if needed <= values.keys():
+                labels[name] = render(text, typed(pending.run, {key: values[key] for key in needed}))
+    return replace(terms, labels=labels)
 
 
 def button_text(terms: Terms, decision: str) -> str:
@@ -34,7 +56,7 @@ def verdict(terms: Terms, decision: str) -> dict[str, str]:
 
 def outcome(pending: PendingResponse) -> dict[str, str]:
     if pending.status in ("answered", "expired") and pending.outcome:
-        return verdict(pending._terms, pending.outcome)
+        return verdict(terms_of(pending), pending.outcome)
     return {"text": pending.get_status_display(), "tone": "waiting" if pending.status == "open" else "cancelled"}
 
 
@@ -42,23 +64,25 @@ def describe(
     request: HttpRequest, pending: PendingResponse, visible: QuerySet[PendingResponse], editing: list[str]
 ) -> dict[str, Any]:
     """`visible` bounds the other questions that may be mentioned. The keys in `editing` are left to the form."""
-    user, terms, values = request.user, pending._terms, pending._plain_values()
+    user, terms, values = request.user, terms_of(pending), pending._plain_values()
     in_inbox = request.resolver_match is not None and "admin" not in request.resolver_match.app_names
     link = downloads.links(request, pending) if in_inbox else None
     shower = Shower(request, pending.run, link, reads_secrets=lambda: access.reads_secrets(user, pending))
     decisions = list(pending.decisions.all())
     earlier = _earlier(pending, visible)
     successor = None
-    if pending.status == "withdrawn":
+    if pending.status == "withdrawn" or pending.outcome not in ("", "approve"):
         successor = visible.filter(run=pending.run_id, key=pending.key, pk__gt=pending.pk).order_by("pk").last()
     is_open = pending.status == "open"
     assignees = _current(pending)
+    changed = decisions[-1]._plain_changes() if decisions and pending.status == "answered" else {}
+    unedited = [name for name in public(values) if name not in editing]
     return {
-        "title": pending.title,
+        "title": changes.headlines([pending], visible)[pending.pk],
         "pending": pending,
         "workflow": words.label(pending.run.graph),
         "outcome": outcome(pending),
-        "rows": shower.rows(values, [name for name in public(values) if name not in editing]),
+        "rows": shower.decided(values, changed) if changed else shower.rows(values, unedited),
         "since": shower.changes(_as_seen_by(user, earlier), values) if earlier else [],
         "earlier": earlier,
         "earlier_decision": earlier.decisions.last() if earlier and earlier.status != "withdrawn" else None,
@@ -74,7 +98,9 @@ def describe(
         ],
         "quorum": terms.quorum,
         "why": who_decides(user, pending, assignees),
-        "is_shared": len(assignees) > 1 or any(one.user_id is None for one in assignees),
+        "is_shared": is_open and _is_shared(user, pending, assignees),
+        "shortage": shortage(pending),
+        "sequel": sequel(pending),
         "is_overdue": is_open
         and pending.due_at is not None
         and pending.due_at.timestamp() < timezone.now().timestamp(),
@@ -88,21 +114,33 @@ def describe(
     }
 
 
+def _is_shared(user: Any, pending: PendingResponse, assignees: list[Assignee]) -> bool:
+    """Whether anyone else could answer, so that a claim would mean something."""
+    if [one.user_id for one in assignees] == [user.pk]:
+        return False
+    return list(islice(audience.able(pending), 2)) != [user]
+
+
+def sequel(pending: PendingResponse) -> dict[str, Any] | None:
+    """How the run has gone since the decision. Its errors are left out, since a reviewer may not read the run."""
+    if pending.status not in ("answered", "expired"):
+        return None
+    status = pending.root.status
+    badge, text = {
+        "completed": ("", _("The work has finished.")),
+        "failed": (_("Work failed"), _("The work failed after this decision. It may not have been carried out.")),
+        "blocked": (_("Work held up"), _("The work is held up by a problem with its workflow.")),
+        "cancelled": (_("Work stopped"), _("The work was stopped after this decision.")),
+        "rejected": (_("Work rejected"), _("The work ended with a rejection.")),
+        "waiting": ("", _("The work is waiting at a later step.")),
+    }.get(status, ("", _("The work is going on.")))
+    is_news = status in ("failed", "blocked", "cancelled") or (status == "rejected" and pending.outcome == "approve")
+    return {"badge": badge, "text": text, "tone": status, "is_news": is_news}
+
+
 def shortage(pending: PendingResponse) -> str:
     """Says so if too few people are left to approve an open question."""
-    if pending.status != "open" or pending.audience == "application":
-        return ""
-    if pending.audience == "permission" and audience.permission_holders() is None:
-        return ""
-    needed = pending._terms.quorum - pending.decisions.count()
-    if (able := audience.count_able(pending, needed)) == needed:
-        return ""
-    if able:
-        return _("This needs more approvals than its people can give. Hand it to more people.")
-    return _(
-        "Nobody can answer this. Its group is missing or empty, or its people are inactive, have already approved, "
-        "or may not because they started or edited the run. Reassign it, or add someone to its group."
-    )
+    return shortages.in_words(shortages.of(pending))
 
 
 def _earlier(pending: PendingResponse, visible: QuerySet[PendingResponse]) -> PendingResponse | None:
@@ -178,7 +216,7 @@ def closing(pending: PendingResponse, decisions: list[Decision]) -> str:
     """Who ended the question, how, and when."""
     if pending.closed_at is None:
         return ""
-    facts = {"when": moment(pending.closed_at), "what": button_text(pending._terms, pending.outcome)}
+    facts = {"when": moment(pending.closed_at), "what": button_text(terms_of(pending), pending.outcome)}
     if pending.status == "expired":
         return _("Nobody decided in time. On %(when)s the decision became “%(what)s”.") % facts
     if pending.status == "answered":

@@ -22,6 +22,7 @@ from agentflow.inbox import frame, question, sites
 from agentflow.inbox.fields import tidy
 
 _MOST_SUGGESTIONS = 200
+_ADDRESS = re.compile(r"[^<>@;\n]*<[^<>]*>|[^,;\n]+")  # a name may hold a comma: Doe, Jo <jo@example.com>
 
 
 class ReassignForm(forms.Form):
@@ -75,7 +76,7 @@ class ReassignForm(forms.Form):
 
     def clean_guests(self) -> list[Guest]:
         guests, wrong = [], []
-        for address in filter(None, map(tidy, re.split("[,;\n]", self.cleaned_data["guests"]))):
+        for address in filter(None, map(tidy, _ADDRESS.findall(self.cleaned_data["guests"]))):
             try:
                 guests.append(Guest(address))
             except InvalidState as error:

@@ -7,6 +7,7 @@ from uuid import UUID
 from django.db.models import Case, QuerySet, When
 
 from agentflow.display import words
+from agentflow.inbox import changes
 from agentflow.models import PendingResponse, family
 from agentflow.models.editor import Editor
 from agentflow.models.family import Family
@@ -37,6 +38,10 @@ def describe_each(questions: Sequence[PendingResponse], visible: Responses) -> d
         if is_forked or steps:
             theirs = [each for each in approved if each.run_id in alike[one.pk] and each.root_id != one.root_id]
             warnings[one.pk] = {"label": one.root.fork_label if is_forked else "", "steps": steps} | _links(one, theirs)
+    linked = {each for warning in warnings.values() for each in warning["approved"]}
+    titles = changes.headlines(linked, visible)
+    for each in linked:
+        each.title = titles[each.pk]  # on the row, which a host's own template may print
     return warnings
 
 

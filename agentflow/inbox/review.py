@@ -15,7 +15,7 @@ from django.views.decorators.http import require_http_methods
 from agentflow import access, reviews
 from agentflow.display.values import moment
 from agentflow.errors import Conflict, NotAllowed
-from agentflow.inbox import answering, frame, listing, question
+from agentflow.inbox import answering, changes, frame, listing, question
 from agentflow.models import PendingResponse, Run, audience
 from agentflow.models.run import UNDO
 
@@ -50,9 +50,10 @@ def _page(request: HttpRequest, pending: PendingResponse, forms: answering.Answe
         "hindrance": "" if may_answer else _hindrances(user, [pending])[pending.pk],
         "is_mine": pending.claimed_by == user,
         "undoes": answering.undone_by_rejecting([pending])[pending.pk] if may_answer else [],
-        "reject_text": question.button_text(pending._terms, "reject"),
+        "reject_text": question.button_text(question.terms_of(pending), "reject"),
         "next_url": reverse("agentflow:review", args=[following]) + query if following else "",
         "query": query,
+        "is_decided": not may_answer and access.decided(user).filter(pk=pending.pk).exists(),
     }
     status = 409 if request.method == "POST" and not may_answer else 200
     return frame.render(request, "agentflow/review.html", context | said, status)
@@ -82,8 +83,11 @@ def _onwards(request: HttpRequest, recorded: PendingResponse, root: Run) -> Http
         text = _("%(outcome)s, and its earlier steps are being undone: %(title)s")
     else:
         text = _("%(outcome)s: %(title)s")
-    facts = {"title": recorded.title, "outcome": question.outcome(recorded)["text"]}
+    title = changes.headlines([recorded], access.own_responses(request.user))[recorded.pk]
+    facts = {"title": title, "outcome": question.outcome(recorded)["text"]}
     messages.success(request, text % facts, fail_silently=True)
+    if shortage := question.shortage(recorded):
+        messages.warning(request, shortage, fail_silently=True)
     following = listing.next_after(request, recorded)
     url = reverse("agentflow:review", args=[following]) if following else reverse("agentflow:inbox")
     return redirect(url + listing.query(request))

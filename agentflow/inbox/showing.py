@@ -17,10 +17,11 @@ from django.utils.translation import gettext as _
 
 from agentflow import access
 from agentflow.display import conversation, diff, words
-from agentflow.display.values import Painter
+from agentflow.display.values import Painter, even, worded
 from agentflow.graph.annotations import Table
 from agentflow.graph.codec import Load
 from agentflow.graph.file import File
+from agentflow.graph.plan import Plan
 from agentflow.graph.registry import find_plan
 from agentflow.graph.secret import MASK, is_sealed
 from agentflow.inbox import sites
@@ -43,6 +44,12 @@ class Row:
 
 def public(names: Iterable[str]) -> list[str]:
     return [name for name in names if not name.startswith("_")]
+
+
+def typed(plan: Plan | None, name: str, plain: Any, load: Load) -> Any:
+    if plan is None or name not in plan.codec.keys:
+        return plain
+    return worded(plan.codec.typed({name: plain}, load)[name], plan.codec.keys[name].annotation)
 
 
 class Shower:
@@ -82,13 +89,22 @@ class Shower:
             return Row(name, self._conversation(messages), is_wide=True)
         return Row(name, self.painter().paint(self._typed(name, plain)))
 
+    def decided(self, asked: Mapping[str, Any], changed: Mapping[str, Any]) -> list[Row]:
+        """The values as an answer left them. Those that it changed come first, each with what it was."""
+        rows = self.rows(changed)
+        for row in (row for row in rows if asked.get(row.name) is not None):
+            old, new = (self._typed(row.name, self._readable(row.name, side)[row.name]) for side in (asked, changed))
+            sides = [self.painter().paint(one, places=even([old, new])) for one in (new, old)]
+            row.html = format_html('{}<div class="af-quiet">{} <del>{}</del></div>', sides[0], _("Before:"), sides[1])
+        return rows + self.rows(asked, [name for name in public(asked) if name not in changed])
+
     def sent(self, path: str, plain: Any) -> SafeString | None:
         """The value of a message for the Wait at this path, unless it has none or is for a hidden key."""
         if self._plan and path in self._plan.waits:
             plan, node = self._plan.waits[path]
             if into := node.action.into:
                 plain = self._readable(into, {into: plain})[into]
-                plain = plan.codec.typed({into: plain}, self._load)[into] if public([into]) else None
+                plain = typed(plan, into, plain, self._load) if public([into]) else None
         return None if plain is None else self.painter().paint(MASK if is_sealed(plain) else plain)
 
     def changes(self, before: Mapping[str, Any], after: Mapping[str, Any]) -> list[Row]:
@@ -98,7 +114,7 @@ class Shower:
         """One key of two states. Texts have their differences marked."""
         left, right = self._readable(name, left), self._readable(name, right)
         old, new = left.get(name), right.get(name)
-        if isinstance(old, str) and isinstance(new, str) and isinstance(self._typed(name, old), str):
+        if isinstance(old, str) and isinstance(new, str) and type(self._typed(name, old)) is str:
             pieces = diff.by_word(old, new)
             return [self.painter().pieces([one for one in pieces if one[0] != other]) for other in ("added", "removed")]
         return [self.row(name, side[name]).html if name in side else escape("—") for side in (left, right)]
@@ -126,7 +142,7 @@ class Shower:
         return masking.for_reader(self._run.graph, {name: values[name]} if name in values else {}, self._reads_secrets)
 
     def _typed(self, name: str, plain: Any) -> Any:
-        return self._plan.codec.typed({name: plain}, self._load)[name] if self._plan else plain
+        return typed(self._plan, name, plain, self._load)
 
     def _link_in_run(self, file: File) -> str:
         return sites.link(f"{self._site.name}:agentflow_run_file", self._run.pk, file._id) if self._site else ""

@@ -14,7 +14,7 @@ from django.views.decorators.http import require_http_methods
 from agentflow import access, reviews
 from agentflow.display import words
 from agentflow.errors import AgentflowError, InvalidAnswer
-from agentflow.inbox import answering, downloads, frame, listing, question, repeats, review
+from agentflow.inbox import answering, changes, downloads, frame, listing, question, repeats, review
 from agentflow.inbox.forms import CommentForm
 from agentflow.inbox.showing import Shower, preloaded
 from agentflow.models import PendingResponse
@@ -29,6 +29,7 @@ class Result(NamedTuple):
     text: str
     verdict: dict[str, str] | None = None
     """None for a refusal."""
+    title: str = ""
 
 
 # One transaction for the request would hold every run's lock to its end, and lose every answer with one.
@@ -50,7 +51,7 @@ def together(request: HttpRequest) -> HttpResponse:
     if not comment.is_valid():
         return _page(request, listed, ticked, comment, _("Nothing was decided. Please correct the comment."))
     found, text = _own(request.user, ticked), comment.cleaned_data["comment"]
-    results = [_answer(request, found.get(pk), decision, text) for pk in ticked]
+    results = _titled(request.user, [_answer(request, found.get(pk), decision, text) for pk in ticked])
     refused = [one for one in results if one.verdict is None]
     summary = ngettext(
         "%(done)d of %(all)d answer is recorded", "%(done)d of %(all)d answers are recorded", len(ticked)
@@ -63,6 +64,11 @@ def together(request: HttpRequest) -> HttpResponse:
         "query": listing.query(request),
     }
     return frame.render(request, "agentflow/together_result.html", context)
+
+
+def _titled(user: Any, results: list[Result]) -> list[Result]:
+    titles = changes.headlines([one.pending for one in results if one.pending], access.own_responses(user))
+    return [one._replace(title=titles[one.pending.pk]) if one.pending else one for one in results]
 
 
 def _ids(texts: list[str]) -> list[UUID]:
@@ -86,13 +92,14 @@ def _page(
     shown = [found[pk] for pk in listed if pk in able]
     prefetch_related_objects(shown, "decisions")
     forked, undone = repeats.describe_each(shown, access.own_responses(user)), answering.undone_by_rejecting(shown)
-    load = preloaded(shown)
+    load, titles = preloaded(shown), changes.headlines(shown, access.own_responses(user))
     showers = [
         Shower(request, one.run, downloads.links(request, one), reads_secrets=lambda: True, load=load) for one in shown
     ]
     items = [
         {
             "pending": pending,
+            "title": titles[pending.pk],
             "workflow": words.label(pending.graph),
             "is_ticked": pending.pk in ticked,
             "rows": shower.rows(pending._plain_values()),
@@ -100,7 +107,7 @@ def _page(
             "quorum": pending._terms.quorum,
             "repeat": forked.get(pending.pk),
             "undoes": undone[pending.pk],
-            "labels": pending._terms.labels,
+            "labels": question.terms_of(pending).labels,
         }
         for pending, shower in zip(shown, showers, strict=True)
     ]
@@ -108,7 +115,7 @@ def _page(
         "title": _("Decide together"),
         "error": error,
         "items": items,
-        "refused": _refusals(user, [found.get(pk) for pk in listed if pk not in able]),
+        "refused": _titled(user, _refusals(user, [found.get(pk) for pk in listed if pk not in able])),
         "comment": comment,
         "typed": [(_("Comment"), text)] if not items and (text := request.POST.get("comment")) else [],
         "is_cut": any(shower.is_cut for shower in showers),
@@ -122,8 +129,8 @@ def _answer(request: HttpRequest, pending: PendingResponse | None, decision: str
     if pending is None or not pending.bulk:
         return _refusals(user, [pending])[0]
     try:
-        changes = answering.left_blank(request, pending) if decision == "approve" else {}
-        recorded = reviews.answer(pending, decision, by=user, changes=changes, comment=comment)
+        blanks = answering.left_blank(request, pending) if decision == "approve" else {}
+        recorded = reviews.answer(pending, decision, by=user, changes=blanks, comment=comment)
     except InvalidAnswer as error:
         labelled = {key if key == "__all__" else words.label(key): reasons for key, reasons in error.fields.items()}
         return Result(pending, str(InvalidAnswer(labelled)))
@@ -138,7 +145,7 @@ def _answer(request: HttpRequest, pending: PendingResponse | None, decision: str
         logger.exception("Answering the question %s failed.", pending.pk)
         return Result(pending, _("Something went wrong. Open it to see where it stands."))
     text = _("This still needs another person.") if recorded.status == "open" else ""
-    return Result(pending, text, question.verdict(pending._terms, decision))
+    return Result(recorded, text, question.verdict(pending._terms, decision))
 
 
 def _refusals(user: Any, questions: list[PendingResponse | None]) -> list[Result]:

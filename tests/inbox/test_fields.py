@@ -97,7 +97,9 @@ def test_a_typed_value_keeps_its_type(client, manager, settings, annotation, val
 @pytest.mark.parametrize(
     ("annotation", "value", "text", "message"),
     [
-        (Decimal, 1, "1,200", "no separator for thousands"),
+        (Decimal, 1, "1,20", "Enter a number such as 1,250.50"),
+        (date, date(2030, 1, 1), "02/03/2030", "either way round"),
+        (timedelta, timedelta(0), "1:30", "hours, minutes and seconds"),
         (Decimal, 1, "NaN", "Enter a number"),
         (Decimal, 1, "", "cannot be left empty"),
         (Annotated[Decimal, Field(gt=0)], 1, "-5", "greater than 0"),

@@ -38,7 +38,7 @@ def test_opening_the_link_decides_nothing_and_answering_twice_acts_once(client):
     assert not Decision.objects.exists()
     sent = typed(page, {"amount": "700"}, decision="approve", comment="Agreed")
     for _ in range(2):
-        assert "Your answer is recorded You chose “Approve”" in Page(client.post(link, sent, follow=True)).text()
+        assert "You chose “Approve”" in Page(client.post(link, sent, follow=True)).text()
     made = pending.decisions.get()
     assert (made.username, made.by, made.changes, made.comment) == (ANN.email, None, {"amount": 700}, "Agreed")
     assert "Refund" not in client.get(link).content.decode()

@@ -35,7 +35,7 @@ def test_the_tabs_count_and_list_only_what_is_put_to_me(client, manager, colleag
     assert "Waiting for me 1 Decided 1" in waiting
     assert (waiting.count("Refund $"), decided.count("Refund $")) == (1, 1)
     assert "Refund $1?" in waiting
-    assert "Refund $2? Refund asked just now decided by carl Rejected" in decided
+    assert "Refund $2? Refund" in decided and "decided by carl Rejected" in decided
 
 
 def test_an_approval_that_needs_another_moves_to_my_decided_tab(client, manager):

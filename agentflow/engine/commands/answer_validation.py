@@ -11,10 +11,12 @@ from django.core.files import File as DjangoFile
 from django.core.files.uploadedfile import UploadedFile
 from django.db.models import QuerySet
 from django.forms import BoundField, FileField, MultiValueField
+from django.utils.translation import gettext as _
 
+from agentflow.display import words
 from agentflow.engine.state import edit_rules, sealing, visits
 from agentflow.engine.state.visits import Visit
-from agentflow.errors import InvalidAnswer, InvalidState, MissingInput, _suggest
+from agentflow.errors import InvalidAnswer, InvalidState, MissingInput, _Misfit, _suggest
 from agentflow.graph import host
 from agentflow.graph.file import File
 from agentflow.graph.functions import evaluate, on_callers_values
@@ -58,12 +60,26 @@ def vet(visit: Visit, review: Review | None, terms: Terms, decision: str, change
     if decision == APPROVE:
         for name in terms.edit:
             if name not in view and name not in errors:
-                errors[name].append("This must be filled in to approve.")
+                errors[name].append(_("This must be filled in to approve."))
+        _check_rows(visit, terms, view, errors)
         if review and review.check and not errors:
             _check(review, view, errors)
     if errors:
         raise InvalidAnswer(errors)
     return sealing.values(visit.run, visit.plan, own)
+
+
+def _check_rows(visit: Visit, terms: Terms, view: Mapping[str, Any], errors: Errors) -> None:
+    """What is approved must still exist, or the run would fail after the reviewer has been told that all is well."""
+    for name, key in visit.plan.codec.stored.items():
+        if name in terms.guards and key.has_refs and name in view and name not in errors:
+            try:
+                view[name]
+            except _Misfit:
+                raise
+            except InvalidState:
+                message = _("“%s” refers to something that has been deleted, so this cannot be approved as it is.")
+                errors[name if name in terms.edit else "__all__"].append(message % words.label(name))
 
 
 def _through_form(

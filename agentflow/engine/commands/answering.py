@@ -130,7 +130,6 @@ def _reopen(
     questions.close(tree, pending, "withdrawn", "changed")
     reopened = questions.ask_again(tree, run, question, pending, keep_assignees=not changes_hands)
     _record(tree, run, pending if is_beyond_them else reopened, APPROVE, own, comment)
-    questions.confirm(reopened)
     return reopened
 
 
