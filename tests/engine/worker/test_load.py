@@ -63,7 +63,7 @@ def test_an_idle_cluster_sends_a_few_indexed_queries_a_second(probe, query_log):
     queries, seconds = ours(), time.monotonic() - began
     query_log.unlink()
 
-    assert len(queries) / seconds <= 5
+    assert len(queries) <= 3 + 5 * seconds  # the window may open on a whole round of them
     assert [sql for sql, params in queries if not sql.startswith("SELECT") or scans_a_table(sql, params)] == []
 
 
