@@ -153,6 +153,7 @@ def test_a_form_sent_signed_out_is_kept_through_signing_in_and_then_acts_once(of
         response = form.send()
         page = Page(response)
         assert "Nothing was recorded You were signed out" in page.text() and (TYPED in page.text()) == typed
+        assert ("Your decision Reject" in page.text()) == (name == "reject")
         assert "no-store" in response["Cache-Control"] and b"<b>" not in response.content
         assert SECRET in posted or SECRET.encode() not in response.content
         signing_in = next(link for link in page.links() if link.startswith("/admin/login/?next="))

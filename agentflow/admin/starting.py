@@ -87,19 +87,19 @@ def start(request: HttpRequest) -> HttpResponse:
 
 def _given(plan: Plan, form: StateForm, thread: str) -> dict[str, Any]:
     """Marks the fields that the run must have, and refuses those of them that were left empty."""
-    fields = {name: form.fields[name] for name in needs_at_start(plan) if name in form.fields}
-    memory = Run.objects.filter(graph=plan.name, thread=thread, parent=None, released=False)
-    is_remembered = bool(thread) and not plan.release and memory.exists()
+    needed = [name for name in needs_at_start(plan) if name in form.fields]
+    nullable = [name for name in needed if vars(form.fields[name])["is_nullable"]]
+    required = [name for name in needed if name not in nullable]
+    for name in required:
+        form.fields[name].help_text = f"{_('Required.')} {form.fields[name].help_text}".strip()
     given = form.changes() if form.is_valid() or form.errors else {}
-    for name, field in fields.items():
-        if vars(field)["is_nullable"]:
-            if not is_remembered:
-                given.setdefault(name, None)
-            continue
-        field.help_text = f"{_('Required.')} {field.help_text}".strip()
-        if form.is_bound and name not in given and name not in form.errors and not is_remembered:
+    memory = Run.objects.filter(graph=plan.name, thread=thread, parent=None, released=False)
+    if not form.is_bound or (thread and not plan.release and memory.exists()):
+        return given
+    for name in required:
+        if name not in given and name not in form.errors:
             form.add_error(name, _("This cannot be left empty."))
-    return given
+    return dict.fromkeys(nullable) | given
 
 
 def _start(user: Any, graph: str, given: dict[str, Any], options: dict[str, Any], drawn: str) -> Run:

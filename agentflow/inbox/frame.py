@@ -78,6 +78,6 @@ def _has_own_login() -> bool:
     for candidate in (path, f"/{get_language()}{path}"):  # LocaleMiddleware redirects to the second
         with suppress(Resolver404):
             found = resolve(candidate)
-            # A CMS's catch-all pattern matches Django's default, and then answers 404.
-            return settings.LOGIN_URL != global_settings.LOGIN_URL or not (found.args or "<" in found.route)
+            # A catch-all pattern, as of a CMS or a single-page app, matches Django's default without naming it.
+            return settings.LOGIN_URL != global_settings.LOGIN_URL or "accounts/login" in found.route
     return False

@@ -53,12 +53,18 @@ def page(request: HttpRequest, why: str, login_url: str = "") -> HttpResponse:
         "here": request.get_full_path(),
         "home": sites.link("agentflow:inbox"),
         "fields": [(_DRAWN, drawn(request)), *posted(request)],
-        "typed": typed(request),
+        "typed": [*_decision(request), *typed(request)],
         "uploads": [(name, upload.name) for name, upload in uploads(request)],
     }
     response = render(request, "agentflow/unsent.html", context, status=409 if why in _TITLES else 403)
     add_never_cache_headers(response)
     return response
+
+
+def _decision(request: HttpRequest) -> list[tuple[Any, Any]]:
+    """Whoever sends it again must see which way it goes. The review's own labels were not posted."""
+    name, usual = request.POST.get("decision"), {"approve": _("Approve"), "reject": _("Reject")}
+    return [(_("Your decision"), usual.get(name) or words.label(name))] if name else []
 
 
 def _label(name: str) -> Any:

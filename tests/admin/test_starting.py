@@ -41,7 +41,7 @@ def test_inputs_that_the_run_must_have_are_required(client, operator, first, sec
     assert drawn.text().count("Required.") == len(required)
     page = Page(client.post(url, drawn.fields))
     assert [attrs["name"] for _tag, attrs in page.elements if "autofocus" in attrs] == [f"value-{n}" for n in required]
-    assert "This cannot be left empty" in page.text() and not Run.objects.exists()
+    assert page.text().count("This cannot be left empty. Required.") == len(required) and not Run.objects.exists()
     client.post(url, page.fields | {f"value-{name}": "x" for name in required})
     assert runs.advance(Run.objects.get()).status in ("completed", "waiting")
 
