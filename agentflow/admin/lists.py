@@ -267,7 +267,6 @@ class ResponseAdmin(ReadOnlyAdmin):
         is_mine = access.waiting(request.user).filter(pk=pending.pk).exists()
         context = question.describe(request, pending, visible, [])
         context["review_url"] = sites.link("agentflow:review", pending.pk) if is_mine else ""
-        context["shortage"] = question.shortage(pending)
         return sites.render(request, "admin/agentflow/response.html", context)
 
     @admin.display(description=_("workflow"))

@@ -181,7 +181,7 @@ def test_a_bulk_cancel_asks_first_acts_once_and_names_what_it_leaves(client, ope
     runs.cancel(second, by=UserFactory(username="sam"))
     left = "“Refund · {}” is left alone. Its status is now: Cancelled. {} has cancelled it."
     assert confirm(client, page) == [left.format("two", "sam"), "Cancelled 1 run."]
-    assert confirm(client, page, drawn="in another tab") == [left.format("two", "sam"), left.format("one", "olga")]
+    assert confirm(client, page) == [left.format("two", "sam"), left.format("one", "olga")]
 
 
 def test_a_bulk_retry_passes_only_the_failures_that_it_listed(client, operator):
@@ -193,7 +193,7 @@ def test_a_bulk_retry_passes_only_the_failures_that_it_listed(client, operator):
     left = "“Single · two” is left alone. Its status is now: Failed. sam has retried it."
     assert confirm(client, page) == [left, "Retrying 1 run."]
     testing.drain()
-    assert len(confirm(client, page, drawn="in another tab")) == 2
+    assert len(confirm(client, page)) == 2
     assert [run.attempt for run in Run.objects.all()] == [2, 2]
 
 
