@@ -148,12 +148,6 @@ def announce(tree: Tree, run: Run, pending: PendingResponse, **details: Any) -> 
         wait_for(tree, run, pending)
 
 
-def confirm(pending: PendingResponse) -> None:
-    """Once the changer's own approval is recorded, sees that enough people are left."""
-    if pending._terms.handed:
-        _make_up_numbers(pending)
-
-
 def recount(tree: Tree) -> None:
     """After an edit has barred its editor: announces again each open question that this leaves short of people."""
     for pending, short in shortages.after_barring(tree):
