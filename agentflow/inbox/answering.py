@@ -110,17 +110,17 @@ def standing_answer(pending: PendingResponse, who: Any) -> Decision | None:
     return later.first()
 
 
-def confirmation(pending: PendingResponse, made: Decision) -> str:
-    """For a guest, who has no list to go back to."""
-    return _with_changes(_("You chose “%(what)s” on %(when)s. You can close this page."), pending, made)
+def confirmation(pending: PendingResponse, made: Decision, *, is_another: bool) -> str:
+    """It quotes nothing of the review, since a guest's link shows nothing once they have answered."""
+    if is_another:
+        text = _("You chose “%(what)s” on %(when)s, and that answer stands. Sending another changed nothing.")
+    else:
+        text = _("You chose “%(what)s” on %(when)s. You can close this page.")
+    what = question.button_text(question.terms_of(pending), made.decision)
+    return text % {"what": what, "when": moment(made.created_at)}
 
 
 def already_said(pending: PendingResponse, made: Decision) -> str:
-    text = _("You chose “%(what)s” on %(when)s, and that answer stands. Sending another changed nothing.")
-    return _with_changes(text, pending, made)
-
-
-def _with_changes(text: str, pending: PendingResponse, made: Decision) -> str:
-    text %= {"what": question.button_text(question.terms_of(pending), made.decision), "when": moment(made.created_at)}
+    text = confirmation(pending, made, is_another=True)
     headline = changes.headline(pending, pending._plain_values(), made._plain_changes())
     return text if headline == pending.title else f"{headline}. {text}"

@@ -17,9 +17,8 @@ from django.views.decorators.debug import sensitive_variables
 from django.views.decorators.http import require_http_methods, require_safe
 
 from agentflow import access, reviews
-from agentflow.display.values import moment
 from agentflow.errors import Conflict, NotAllowed
-from agentflow.inbox import answering, downloads, frame, posting, question, sites, unsent
+from agentflow.inbox import answering, downloads, frame, posting, sites, unsent
 from agentflow.inbox.showing import Shower, public
 from agentflow.models.links import Invitation
 
@@ -70,10 +69,8 @@ def review(request: HttpRequest, invitation: Invitation) -> HttpResponse:
             invitation = access.invitation(str(pending.pk), request.GET["key"].strip()) or invitation
             pending = invitation.pending
     if made := answering.standing_answer(pending, guest):
-        facts = {"what": question.button_text(pending._terms, made.decision), "when": moment(made.created_at)}
-        text = _("You chose “%(what)s” on %(when)s. You can close this page.") % facts
-        text, typed = (answering.already_said(pending, made), unsent.typed(request)) if is_post else (text, [])
-        return _note(request, _("Your answer is recorded"), text, typed=typed)
+        text = answering.confirmation(pending, made, is_another=is_post)
+        return _note(request, _("Your answer is recorded"), text, typed=unsent.typed(request))
     if not invitation.is_live:
         return _closed(request, typed=forms.typed(is_blind=True))
     may_answer = reviews.waiting_for(guest).filter(pk=pending.pk).exists()

@@ -42,6 +42,8 @@ def test_opening_the_link_decides_nothing_and_answering_twice_acts_once(client):
     made = pending.decisions.get()
     assert (made.username, made.by, made.changes, made.comment) == (ANN.email, None, {"amount": 700}, "Agreed")
     assert "Refund" not in client.get(link).content.decode()
+    another = Page(client.post(link, {"decision": "reject", "comment": "On second thoughts"})).text()
+    assert "that answer stands" in another and "On second thoughts" in another and "Refund" not in another
 
 
 def test_a_change_that_is_asked_again_is_still_confirmed(client):
