@@ -6,10 +6,13 @@ import pytest
 from django.core.management import CommandError, call_command
 from django.urls import reverse
 
-from agentflow import END, START, Conflict, Graph, Wait, register, runs
-from agentflow.models import Run
+from agentflow import END, START, Conflict, Graph, Review, Wait, register, reviews, runs
+from agentflow.engine.state import loading
+from agentflow.graph.codec import dumps, loads
+from agentflow.graph.secret import ENVELOPE
+from agentflow.models import Checkpoint, Run
 from agentflow.models.message import Message
-from tests.secret_state.helpers import IBAN, NEW, OLD, Private
+from tests.secret_state.helpers import IBAN, NEW, OLD, OTHER, Private
 from tests.support.factories import SuperuserFactory
 
 
@@ -70,3 +73,22 @@ def test_a_run_whose_key_is_lost_for_good_can_be_cleared_away(keys):
         call_command("agentflow", "rekey", stdout=io.StringIO(), stderr=io.StringIO())
     assert runs.erase(runs.cancel(run, undo=False)).erased_at
     call_command("agentflow", "rekey", stdout=io.StringIO(), stderr=io.StringIO())
+
+
+def test_a_waiting_run_whose_secret_was_altered_takes_the_edit_that_its_refusal_advises():
+    got = []
+    graph = Graph("payout", Private)
+    graph.add("pay", lambda iban: got.append(iban), approval=Review("Pay?"))
+    graph.edge(START, "pay", END)
+    register(graph)
+    run = runs.invoke(graph, {"iban": IBAN})
+    delta = loads(run.head.delta)
+    delta["set"]["iban"][ENVELOPE] = delta["set"]["iban"][ENVELOPE][:-8]
+    Checkpoint.objects.update(delta=dumps(delta))
+    loading.cache.clear()
+    with pytest.raises(Conflict, match="or edit the run"):
+        reviews.answer(run.pending.get(), by=None)
+    question = runs.advance(runs.edit(run, {"iban": OTHER})).pending.get()
+    assert question.values == {"iban": OTHER}
+    reviews.answer(question, by=None)
+    assert (runs.advance(run).status, got) == ("completed", [OTHER])

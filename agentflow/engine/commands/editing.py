@@ -6,7 +6,7 @@ from typing import Any
 
 from django.utils import timezone
 
-from agentflow.engine.state import compatibility, drafts, edit_rules, visits
+from agentflow.engine.state import compatibility, drafts, edit_rules, sealing, visits
 from agentflow.engine.state.visits import Visit, Way
 from agentflow.engine.tree import checkpoints
 from agentflow.engine.tree.transaction import Tree
@@ -130,14 +130,22 @@ def _check_editable(tree: Tree, run: Run, goto: Target | None) -> None:
 
 
 def _editable_visit(tree: Tree, run: Run) -> Visit:
-    """A blocked run may be edited as it stands, since the edit may be what makes it fit."""
+    """A blocked or damaged run may be edited as it stands, since the edit may be what makes it fit."""
     try:
         visit = compatibility.visit_of(run, place=False)
     except _Misfit as error:
         raise Conflict(f"The run cannot go on as it stands. {error}") from None
-    if run.status == "blocked" and visit.frame.version == visit.plan.version:
+    if visit.frame.version == visit.plan.version and (run.status == "blocked" or _has_altered_secret(visit)):
         return visit
     return upgrade.adopt_for_verb(tree, run, place=False)
+
+
+def _has_altered_secret(visit: Visit) -> bool:
+    try:
+        sealing.check(visit)
+    except _Misfit as error:
+        return bool(error.key)  # with none it is the data key that is missing, which no edit mends
+    return False
 
 
 def _check_goto(visit: Visit, goto: str) -> None:
