@@ -15,6 +15,7 @@ Details outlive the code that wrote them, so those that no longer apply are pass
 """
 
 import dataclasses
+import warnings
 from collections import defaultdict, deque
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -102,9 +103,16 @@ def _of_part(whole: Any, label: Any, given: Any, back: Any, members: Members) ->
             raise _unmatched(whole)
         return between(given, back, members)
     except Changed:
-        if parts.is_hidden(whole, label) or (members is None and back is not _ABSENT):
-            return _of_hidden(given, back)
-        raise
+        if not parts.is_hidden(whole, label):
+            if members is None and back is not _ABSENT:
+                return _of_hidden(given, back)
+            raise
+    try:
+        return _of_hidden(given, back)
+    except Changed:  # format 1 took such a value, and it is mostly a client or a cache
+        what = f"{type(whole).__name__}.{label} holds a {type(given).__name__} that cannot be stored"
+        warnings.warn(f"{what}, so it comes back as a new instance has it.", RuntimeWarning, stacklevel=1)
+        return {}
 
 
 def _own(given: Any, back: Any) -> Details:
@@ -306,11 +314,6 @@ def _carried_by(plain: Any) -> Details:
     return {name: one for name, one in plain.details.items() if name != "item"} if isinstance(plain, Carrier) else {}
 
 
-def are_same(one: Any, other: Any) -> bool:
-    """Whether two plain values have the same JSON and the same details."""
-    return dumps(one) == dumps(other) and gathered(one) == gathered(other)
-
-
 def rows_in(found: Details) -> list[Any]:
     """Those that say which row a key means."""
     inner = [[label, rows] for label, one in found.get("parts", {}).items() if (rows := rows_in(one))]
@@ -331,7 +334,7 @@ def inherited(old: Any, found: Details, new: Any) -> Details:
     kept, inner = {name: one for name, one in found.items() if name not in ("parts", "json")}, found.get("parts", {})
     if "set" in kept:
         altered = (name for name in new.model_fields_set if parts.label(ours.get(name)) != parts.label(theirs[name]))
-        kept["set"] = sorted({*kept["set"], *altered})
+        kept["set"] = sorted(new.model_fields_set & {*kept["set"], *altered})
     kept["parts"] = {label: one for label, one in inner.items() if one.get("hidden")}
     for label, former in parts.paired(old, ours, theirs).items():
         if (one := inner.get(str(former))) and not one.get("hidden"):

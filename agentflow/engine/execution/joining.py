@@ -12,8 +12,8 @@ from agentflow.engine.tree import status
 from agentflow.engine.tree.transaction import fenced
 from agentflow.errors import ConflictingWrites
 from agentflow.graph import secret
-from agentflow.graph.codec import dumps
 from agentflow.graph.functions import parameters
+from agentflow.graph.plain import dumps_exact
 from agentflow.graph.plan import Plan
 from agentflow.graph.state import Delta, Writer, fold
 from agentflow.models import Checkpoint, Run, lineage
@@ -95,11 +95,12 @@ def _merge_branches(visit: Visit, lines: Iterator[Line], writer: Writer, manual:
                     "Give the key a reducer, or give each branch its own key."
                 )
         approved = edit_rules.guarded(line[1:])
+        settled |= {name: final[name] for name in approved if name in final}  # equal values can differ in details
         guarded |= {split.over if name == split.item else name for name in approved}
         unseen |= {name: path for name, path in approved.items() if name not in final}
     for name, (plain, _) in settled.items():
         before = visit.frame.state.values.get(name)
-        if name in unseen and name in manual and not plan.codec.keys[name].is_unchanged(before, plain):
+        if name in unseen and name in manual and not plan.codec.keys[name].is_same(before, plain):
             raise ConflictingWrites(
                 f"A person changed {name!r} in one branch, while the review at {unseen[name]!r} passed its old value "
                 "in another. Change it back, or fork from before the split."
@@ -148,7 +149,7 @@ def _writes(plan: Plan, line: Line) -> Iterator[tuple[str, Any, str]]:
             if is_old and link.version < plan.version:
                 before = compatibility.upgraded(plan, link.version, values)
                 for new, value in compatibility.upgraded(plan, link.version, {**values, name: plain}).items():
-                    if new == name or new not in before or dumps(before[new]) != dumps(value):
+                    if new == name or new not in before or dumps_exact(before[new]) != dumps_exact(value):
                         yield new, value, link.path
             else:
                 yield name, plain, link.path or link.kind

@@ -9,9 +9,7 @@ from django.utils import timezone
 from agentflow.engine.state import loading, sealing
 from agentflow.engine.state.loading import Frame
 from agentflow.engine.state.visits import Visit, Way, heading
-from agentflow.graph import details
-from agentflow.graph.codec import dumps
-from agentflow.graph.plain import dumps_exact, has_details
+from agentflow.graph.plain import dumps, dumps_exact, has_details
 from agentflow.graph.state import Delta, State
 from agentflow.models import Run
 from agentflow.models.base import new_id
@@ -102,14 +100,13 @@ def draft(
 
 
 def _note_repeats(delta: Delta, before: State, after: State, *, is_replayed: bool) -> Delta:
-    """Returning a value unchanged lifts no guard on it. A large one is stored again only if a join must replay it."""
+    """Returning the same JSON lifts no guard. A large value is stored again only for other details, or for a join."""
     old = before.values
-    same = [
-        name for name, new in delta.set.items() if name in old and old[name] == new and details.are_same(old[name], new)
-    ]
+    same = [name for name, new in delta.set.items() if name in old and old[name] == new and dumps(old[name]) == dumps(new)]
     if not same:
         return delta
-    dropped = [] if is_replayed else [name for name in same if after.sizes[name] > _LARGE]
+    large = [] if is_replayed else [name for name in same if after.sizes[name] > _LARGE]
+    dropped = [name for name in large if dumps_exact(old[name]) == dumps_exact(delta.set[name])]
     kept = {name: new for name, new in delta.set.items() if name not in dropped}
     return replace(delta, same=[*{*delta.same} - {*same}, *same], set=kept)
 

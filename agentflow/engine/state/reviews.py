@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from django.contrib.auth import get_user_model
@@ -49,7 +49,8 @@ class Question:
     def stored(self) -> dict[str, Any]:
         """A worker of format 1 can read it back, unless it uses what that format lacks."""
         newer = ("remind", "delegate", "bulk")
-        return {name: value for name, value in asdict(self).items() if value or name not in newer}
+        parts = {**vars(self), "terms": vars(self.terms)}  # `asdict` would rebuild values without their details
+        return {name: value for name, value in parts.items() if value or name not in newer}
 
 
 def compose(visit: Visit, review: Review, key: str, role: str, state: State | None = None) -> Question:

@@ -9,7 +9,7 @@ from typing import Any
 from agentflow.engine.state.visits import Visit, changed
 from agentflow.errors import UnreadableSecret, _Misfit
 from agentflow.graph import secret
-from agentflow.graph.codec import dumps_exact
+from agentflow.graph.plain import dumps, dumps_exact
 from agentflow.graph.plan import Plan
 from agentflow.graph.state import Delta, State
 from agentflow.models import Run, keyring
@@ -87,14 +87,15 @@ def _seal(delta: Delta, name: str, old: Mapping[str, Any], whole: Any, seal: Cal
     if name in delta.raw:
         delta.raw[name] = [seal(given) for given in delta.raw[name]]
     if name in delta.set:
-        # No two encryptions are alike, so an unchanged value keeps its ciphertext, and so its guard.
-        is_same = name in old and are_same(name, old[name], delta.set[name])
-        delta.set[name] = seal(old[name] if is_same else delta.set[name])
-        delta.same += [name] if is_same else []
+        new = delta.set[name]
+        if name in old and are_same(name, old[name], new, dumps):  # no two encryptions are alike, so say so here
+            delta.same.append(name)
+            new = old[name] if are_same(name, old[name], new) else new
+        delta.set[name] = seal(new)
 
 
-def are_same(name: str, one: Any, other: Any) -> bool:
-    """Whether two stored values hold the same JSON. One that cannot be opened differs, so an edit can replace it."""
+def are_same(name: str, one: Any, other: Any, text: Callable[[Any], str] = dumps_exact) -> bool:
+    """Whether two stored values have the same text. One that cannot be opened differs, so an edit can replace it."""
     with suppress(UnreadableSecret):
-        return dumps_exact(secret.opened(name, one)) == dumps_exact(secret.opened(name, other))
+        return text(secret.opened(name, one)) == text(secret.opened(name, other))
     return False

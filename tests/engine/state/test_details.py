@@ -9,13 +9,15 @@ from zoneinfo import ZoneInfo
 import pytest
 from django.utils.translation import gettext_lazy
 
-from agentflow import END, START, Interrupt, Wait, append, reviews, runs
+from agentflow import END, START, Budget, Conflict, Interrupt, Review, Secret, Wait, append, reviews, runs
 from agentflow.engine.state import drafts, loading
+from agentflow.graph.key import Key
 from agentflow.models import Checkpoint
 from agentflow.models.run import NEEDS_FORMAT_2
 from tests.graph.values import EVE, Patch, Status, exactly
+from tests.secret_state.helpers import OLD
 from tests.support.factories import UserFactory
-from tests.support.kit import ask, build, chain, deploy, events, fan, flow, fresh, node, sets, state_of
+from tests.support.kit import ask, build, chain, decide, deploy, events, fan, flow, fresh, node, sets, state_of
 
 pytestmark = pytest.mark.django_db
 
@@ -142,3 +144,54 @@ def test_they_count_towards_the_limit_on_size(settings):
     settings.AGENTFLOW = {"MAX_STATE_BYTES": 2000}
     run = runs.advance(runs.start(flow(sets("many", value=[Status.PAID] * 100), state=state_of(value=Any))))
     assert "MAX_STATE_BYTES" in run.error
+
+
+def test_a_budget_given_at_the_start_can_show_them():
+    graph = flow(node("a", cost=2), state=state_of(patch=Patch))
+    budget = Budget(1, ask=Review("More?", show=["patch"]))
+    run = runs.invoke(graph, {"patch": Patch(name="a")}, budget=1)
+    run = runs.advance(runs.retry(run, budget=budget))
+    assert exactly(run.pending.get().values["patch"]) == exactly(Patch(name="a"))
+
+
+BLANKING = Patch(name="a", email=None)
+
+
+def test_a_change_of_them_alone_does_not_ride_on_another_branchs_approval():
+    graph = fan([ask("x", show=["patch"])], [ask("y", edit=["patch"])], state=state_of(patch=Patch))
+    run = runs.invoke(graph, {"patch": Patch(name="a")})
+    decide(run, key="y", changes={"patch": BLANKING})
+    run = decide(run, key="x")
+    assert run.status == "failed" and "A person changed 'patch'" in run.error
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_of_two_branches_values_that_differ_only_in_them_the_approved_one_stands(is_first):
+    branches = [sets("a", patch=Patch(name="a")), ask(show=["patch"])], [sets("b", patch=BLANKING)]
+    run = runs.invoke(fan(*branches[:: 1 if is_first else -1], state=state_of(patch=Patch)))
+    holds(decide(run), patch=Patch(name="a"))
+
+
+@pytest.mark.parametrize("kind", [Patch, Secret[Patch]])
+@pytest.mark.parametrize("name", ["a", "a" * 2000], ids=["small", "large"])
+def test_a_step_that_changes_only_them_lifts_no_guard(settings, kind, name):
+    settings.AGENTFLOW = {"KEYS": [OLD]}
+    rebuild = node("rebuild", lambda patch: {"patch": Patch(**patch.model_dump())})
+    graph = flow(ask(show=["patch"]), rebuild, "pay", state=state_of(patch=kind))
+    run = decide(runs.invoke(graph, {"patch": Patch(name=name)}, pause_before=["pay"]))
+    holds(run, patch=Patch(name=name, email=None))
+    with pytest.raises(Conflict, match="was passed on its present value"):
+        runs.edit(run, {"patch": Patch(name="other")})
+
+
+def test_an_upgrade_renames_a_branchs_change_of_them_alone():
+    run = runs.invoke(fan([sets("a", at=TORONTO)], [ask()], state=State), {"at": EVE})
+    renaming = {"version": 2, "upgrade": lambda version, old: {"when": old["at"], "log": old.get("log", [])}}
+    fan(["a"], [ask()], state=state_of(when=datetime), **renaming)
+    holds(decide(run), when=TORONTO)
+
+
+def test_a_field_that_a_client_leaves_out_is_no_longer_set():
+    key = Key("patch", Patch)
+    sent = key.parse({"email": "b"}, shown=key.encode(Patch(name="a"), None))
+    assert sent.model_dump(exclude_unset=True) == {"email": "b"}
