@@ -190,7 +190,8 @@ def _changed(given: Any, back: Any) -> Changed:
     if is_masked(type(given)):
         return Changed(f"a {ours} is stored as stars, so it would be lost. Declare the key as Secret[str]")
     if type(given) is type(back):
-        return Changed(f"this {ours} would not come back equal. Check that its validators undo what is written for it")
+        advice = "Check that its validators undo what is written for it, and that it has no exclude=True or init=False"
+        return Changed(f"this {ours} would not come back equal. {advice}")
     why = f"a {ours} would come back from storage as a {theirs}"
     if isinstance(given, type(back)):
         return Changed(f"{why}, the class that is declared. Declare the subclass")

@@ -241,7 +241,9 @@ class Key:
             raise self._invalid(str(error).rstrip(".")) from None
 
     def _explain(self, error: ValidationError) -> str:
-        return secret.explain(error) if self.is_secret and error.error_count() <= _MOST_FAULTS_READ else _explain(error)
+        if self.is_secret and error.error_count() <= _MOST_FAULTS_READ:
+            return secret.explain(error, schemas.field_names(self.adapter.core_schema))
+        return _explain(error)
 
     def _invalid(self, why: str) -> InvalidState:
         return InvalidState(f"Invalid value for {self.name!r}: {why}.", self.name)

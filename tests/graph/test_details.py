@@ -152,6 +152,17 @@ def test_details_of_a_class_that_has_gone_are_passed_over():
     assert exactly(key.decode(loads(text.replace(":Name", ":Renamed")), None)) == exactly("a")
 
 
+@pytest.mark.parametrize(
+    "held", [threading.Lock(), {1: "private"}, SecretStr("private")], ids=["live", "cache", "masked"]
+)
+def test_a_private_attribute_that_cannot_be_stored_is_left_out_with_a_warning(held):
+    key = Key("k", Cached)
+    with pytest.warns(RuntimeWarning, match=r"Cached\._memo holds a \w+ that cannot be stored"):
+        stored = dumps_exact(key.encode(cached(_memo=held), None))
+    assert "private" not in stored
+    assert key.decode(loads(stored), None) == Cached()
+
+
 def test_a_private_attribute_that_the_class_makes_is_made_again():
     class Guarded(BaseModel):
         _lock: Any = PrivateAttr(default_factory=threading.Lock)
@@ -207,7 +218,6 @@ class Revealed(Login):
         (Optional, Optional(password="hunter2"), "password: a SecretStr is stored as stars"),
         (dict[str, Any], {"hunter2": Decimal(1)}, "a Decimal would come back from storage as a str. .* Any"),
         (Any, {1: "hunter2"}, "other keys"),
-        (Cached, cached(_memo=threading.Lock()), "_memo: this lock cannot be stored"),
     ],
 )
 def test_a_refusal_names_its_cause_and_not_the_value(annotation, value, cause):
