@@ -59,9 +59,11 @@ def test_a_part_of_a_run_or_one_that_another_builds_on_is_refused(settings):
     assert kit.fresh(story.run).state["text"] == f"{flows.MARK}2"
 
 
-def test_the_run_in_line_behind_a_deleted_one_gets_its_turn():
+@pytest.mark.parametrize("thread", ["t", None])
+def test_the_run_in_line_behind_a_deleted_one_gets_its_turn(thread):
     graph = kit.flow(kit.ask())
-    ahead, behind = (runs.invoke(graph, thread="t", if_busy="enqueue") for _ in range(2))
+    ahead = runs.invoke(graph, thread=thread)
+    behind = runs.invoke(graph, thread=ahead.thread, if_busy="enqueue")
     ahead.delete()
     drain()
     assert kit.fresh(behind).status == "waiting"

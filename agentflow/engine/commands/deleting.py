@@ -36,9 +36,10 @@ def delete(*, runs: QuerySet[Run], **_others: Any) -> dict[str, int]:
             if root not in roots:
                 raise Conflict(f"Run {pk} is a part of run {root}, and goes only with it: add parent=None. {_INSTEAD}")
         # A start may be about to remember one of these, or to get in line behind it.
-        shared = {
-            (graph, thread) for pk, root, released, graph, thread in named if not released and thread != str(root)
-        }
+        held = {(graph, thread): root for pk, root, released, graph, thread in named if pk == root and not released}
+        shared = set(held)
+        if len(shared) > MOST_THREADS:  # a thread that nobody named is seldom started on again
+            shared = {place for place, root in held.items() if place[1] != str(root)}
         if len(shared) > MOST_THREADS and db.is_postgres():
             raise Conflict(f"Delete the unreleased runs of at most {MOST_THREADS:,} threads at a time. {_INSTEAD}")
         for graph, thread in sorted(shared):
@@ -50,7 +51,7 @@ def delete(*, runs: QuerySet[Run], **_others: Any) -> dict[str, int]:
             files.forget(batch)
             for model, field in TABLES:
                 counts.update(QuerySet.delete(model.objects.filter(**{f"{field}__in": batch}))[1])
-        for graph, thread in shared:
+        for graph, thread in held:
             _call_next(graph, thread)
         forget_what_was_said()
     return dict(counts)

@@ -1,4 +1,4 @@
-"""Deletes old, released runs, unless another run's history leads through them."""
+"""Deletes old, released runs, unless another run's history leads through them or a row of the host's needs them."""
 
 from collections.abc import Iterator
 from datetime import datetime, timedelta
@@ -11,7 +11,7 @@ from django.utils import timezone
 from agentflow.engine import db
 from agentflow.engine.state import files
 from agentflow.engine.tree import effects
-from agentflow.models import Checkpoint, PendingResponse, Run, Tag
+from agentflow.models import Checkpoint, PendingResponse, Run, Tag, references
 from agentflow.models.assignee import Assignee
 from agentflow.models.data_key import DataKey
 from agentflow.models.decision import Decision
@@ -63,13 +63,14 @@ def prune(before: datetime, keep_tags: int, *, dry_run: bool) -> Iterator[int]:
             # A fork locks its source too, so it is either seen below or finds the source gone.
             batch = Run.objects.filter(pk__in=[row[1] for row in rows])
             free = set(batch.select_for_update(skip_locked=True).values_list("pk", flat=True))
-            free -= _kept_tags(rows, keep_tags)
+            free -= _kept_tags(rows, keep_tags) | references.referred_to(TABLES, free)
             doomed = _unneeded([row[1] for row in rows if row[1] in free], spared)
             if dry_run:
                 spared |= {row[1] for row in rows if row[4] and row[1] in doomed}
             else:
                 effects.keep_for_good(doomed)
                 files.forget(doomed)
+                references.clear(TABLES, doomed)
                 for model, root in TABLES:
                     rows_of = model.objects.filter(**{f"{root}__in": doomed})
                     rows_of._raw_delete(rows_of.db)

@@ -102,7 +102,9 @@ def draft(
 def _note_repeats(delta: Delta, before: State, after: State, *, is_replayed: bool) -> Delta:
     """Returning the same JSON lifts no guard. A large value is stored again only for other details, or for a join."""
     old = before.values
-    same = [name for name, new in delta.set.items() if name in old and old[name] == new and dumps(old[name]) == dumps(new)]
+    same = [
+        name for name, new in delta.set.items() if name in old and old[name] == new and dumps(old[name]) == dumps(new)
+    ]
     if not same:
         return delta
     large = [] if is_replayed else [name for name in same if after.sizes[name] > _LARGE]
