@@ -46,7 +46,7 @@ def test_erasures_of_one_family_and_a_prune_at_once_act_once():
 def test_a_fork_or_a_later_turn_stops_a_delete_or_does_without_the_run():
     graph = remembering()
     for round in ROUNDS:
-        run = runs.invoke(graph, {"text": "one"}, thread=f"t{round}")
+        run = runs.invoke(graph, {"text": "one"}, thread=f"t{round}" if round % 4 > 1 else None)
         forking, starting = partial(runs.fork, run.head), partial(runs.start, graph, {"text": "x"}, thread=run.thread)
 
         deleted, other = race(Run.objects.filter(pk=run.pk).delete, starting if round % 2 else forking, jitter=0.01)
