@@ -7,7 +7,7 @@ from types import ModuleType
 import pytest
 
 from tests import bank
-from tests.support.factories import AccountFactory, StaffFactory
+from tests.support.factories import AccountFactory, UserFactory
 from tests.support.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -26,20 +26,21 @@ def name(page):
 def test_the_examples_run(page, db, monkeypatch, settings, tmp_path):
     settings.MEDIA_ROOT = tmp_path
     module = ModuleType("example")
-    for alias, real in (("example", module), ("bank", bank), ("bank.models", bank.models)):
+    for alias, real in (("example", module), ("bank", bank), ("bank.flows", module), ("bank.models", bank.models)):
         monkeypatch.setitem(sys.modules, alias, real)
-    vars(module).update(
-        INSTALLED_APPS=[],
-        DATABASES={"default": {}},
-        urlpatterns=[],
-        account=AccountFactory(name="Acme", balance=10_000),
-        clerk=StaffFactory(username="clerk"),
-        ana=StaffFactory(username="ana", groups=["managers"]),
-        ben=StaffFactory(username="ben", groups=["managers"]),
-        cfo=StaffFactory(username="cfo", groups=["directors"]),
-    )
+    vars(module).update(INSTALLED_APPS=[], DATABASES={"default": {}}, urlpatterns=[])
+    if page.name != "tutorial.md":  # which makes its own
+        vars(module).update(
+            account=AccountFactory(name="Acme", balance=10_000),
+            clerk=UserFactory(username="clerk"),
+            ana=UserFactory(username="ana", groups=["managers"]),
+            ben=UserFactory(username="ben", groups=["managers"]),
+            cfo=UserFactory(username="cfo", groups=["directors"]),
+        )
     text = page.read_text()
     for example in EXAMPLE.finditer(text):
+        if example[1].startswith("# bank/models.py"):  # tests.bank stands in here, and tests/release uses the real one
+            continue
         at_its_line = "\n" * text.count("\n", 0, example.start(1)) + example[1]
         exec(compile(at_its_line, page, "exec"), vars(module))
 

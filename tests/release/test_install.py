@@ -1,12 +1,11 @@
-"""The package, installed as users install it, does its main job in a new Django project outside the checkout."""
+"""The package, installed as users install it, takes a project outside the checkout through the tutorial."""
 
 import os
-import shutil
+import re
 import sqlite3
 import subprocess
 import sys
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 
@@ -16,28 +15,16 @@ from tests.support.waiting import wait_until
 
 pytestmark = [pytest.mark.release, pytest.mark.sqlite]
 
-# All that the manual asks a host to add.
+# What the host had before: an app, and a single-page front end that takes every other address.
 SETTINGS = """
-INSTALLED_APPS += ["django_q", "rest_framework", "agentflow", "shop"]
-Q_CLUSTER = {"orm": "default", "workers": 1, "timeout": 600, "retry": 660}
+INSTALLED_APPS += ["bank"]
 """
 URLS = """
-from django.urls import include
-urlpatterns += [path("agentflow/", include("agentflow.urls"))]
+from django.http import HttpResponse
+from django.urls import re_path
+urlpatterns += [re_path(r"^.*$", lambda request: HttpResponse("The front end"))]
 """
-START = """
-from decimal import Decimal
-from django.contrib.auth.models import Group, User
-from agentflow import runs
-from shop.flows import refund
-from shop.models import Order
-
-manager = User.objects.create_user("manager", password="password", is_staff=True)
-manager.groups.add(Group.objects.create(name="managers"))
-order = Order.objects.create()
-runs.start(refund, {"order": order, "amount": Decimal("750")}, thread=f"order-{order.pk}")
-"""
-REFUNDS = "from shop.models import Refund; print(*Refund.objects.all())"
+LEDGER = "from bank.models import Ledger; print(*(f'{row.amount} to {row.account}' for row in Ledger.objects.all()))"
 ISOLATED = {"DJANGO_SETTINGS_MODULE": "host.settings", "PYTHONPATH": ""}
 
 
@@ -46,6 +33,11 @@ def run(*command, cwd):
     done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=600, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout.strip()
+
+
+def from_the_tutorial(label):
+    text = (ROOT / "docs/tutorial.md").read_text()
+    return re.search(rf"^```python\n# {re.escape(label)}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)[1]
 
 
 def built_wheel(folder):
@@ -64,12 +56,19 @@ def make_host(folder, requirement):
     run(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=folder)
     run(sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", requirement, cwd=folder)
     run(python, "-m", "django", "startproject", "host", ".", cwd=folder)
-    shutil.copytree(Path(__file__).parent / "shop", folder / "shop")
-    for name, addition in (("settings.py", SETTINGS), ("urls.py", URLS)):
-        with (folder / "host" / name).open("a") as file:
-            file.write(addition)
     manage = [python, "manage.py"]
-    run(*manage, "makemigrations", "shop", cwd=folder)
+    run(*manage, "startapp", "bank", cwd=folder)
+    additions = {
+        "host/settings.py": SETTINGS + from_the_tutorial("settings.py"),
+        "host/urls.py": URLS + from_the_tutorial("urls.py"),
+        "bank/models.py": from_the_tutorial("bank/models.py"),
+        "bank/flows.py": from_the_tutorial("bank/flows.py"),
+    }
+    for name, addition in additions.items():
+        with (folder / name).open("a") as file:
+            file.write(addition)
+    run(*manage, "makemigrations", "bank", cwd=folder)
+    run(*manage, "check", "--fail-level", "WARNING", cwd=folder)
     run(*manage, "migrate", cwd=folder)
     return manage
 
@@ -92,13 +91,13 @@ def test_a_refund_is_approved_in_the_inbox_and_paid_by_a_worker(source, tmp_path
         ProcessGroup([*manage, "qcluster"], ready=" running.", env=ISOLATED, cwd=tmp_path) as workers,
         ProcessGroup([*manage, "runserver", "--noreload", address], ready=address, env=ISOLATED, cwd=tmp_path),
     ):
-        shell(START)
+        shell(from_the_tutorial("In the shell"))
         wait_until(lambda: statuses() == ["waiting"], what=workers.output)
-        log_in(page, f"http://{address}/agentflow/inbox/", "manager")
-        page.get_by_role("link", name="Refund $750 on order 1?").click()
+        log_in(page, f"http://{address}/agentflow/inbox/", "ana", "tutorial")
+        page.get_by_role("link", name="Refund $750 to Acme?").click()
         page.get_by_label("Amount").fill("700")
         page.get_by_role("button", name="Approve").click()
         wait_until(lambda: statuses() == ["completed"], what=workers.output)
 
-    assert shell(REFUNDS) == "$700.00 on order 1"
+    assert shell(LEDGER) == "700.00 to Acme"
     assert not broken
