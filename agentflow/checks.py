@@ -1,12 +1,10 @@
 """System checks for the host's settings. docs/reference/checks.md explains each one."""
 
-import math
 import re
 import sqlite3
-from collections.abc import Callable, Collection, Iterator, Mapping
-from importlib.util import find_spec
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 from django.apps import apps
 from django.conf import settings
@@ -14,17 +12,15 @@ from django.core import checks
 from django.db import connections, router
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.urls import NoReverseMatch, Resolver404, get_script_prefix, resolve, reverse
-from django.utils.module_loading import import_string
 
-from agentflow.conf import DEFAULTS, setting
-from agentflow.errors import _suggest
+from agentflow.conf import setting
+from agentflow.conf_checks import MAKE_A_KEY, check_settings
 from agentflow.graph.registry import GRAPHS
 
 _Messages = Iterator[checks.CheckMessage]
 
 _BROKERS = ("orm", "django_redis", "broker_class", "iron_mq", "mongo")
 _BROKERS_WITH_DEFAULTS = ("redis", "sqs")
-_MAKE_A_KEY = "Make a key with cryptography.fernet.Fernet.generate_key()."
 _OLDEST_SQLITE = (3, 35)  # the first with RETURNING
 _SETS_WAL = re.compile(r"""journal_mode\s*[=(]\s*['"]?wal\b""", re.IGNORECASE)
 
@@ -36,7 +32,7 @@ def check_host(**_: Any) -> list[checks.CheckMessage]:
         *_check_apps(),
         *_check_cluster(getattr(settings, "Q_CLUSTER", {})),
         *_check_database(_our_connection()),
-        *_check_settings(getattr(settings, "AGENTFLOW", {})),
+        *check_settings(getattr(settings, "AGENTFLOW", {})),
     ]
 
 
@@ -77,7 +73,7 @@ def check_secrets(**_: Any) -> list[checks.CheckMessage]:
     return [
         checks.Warning(
             f"AGENTFLOW['KEYS'] is empty, so graphs with a Secret cannot start or go on: {', '.join(names)}.",
-            hint=f"Install django-agentflow[secrets], and list a key there. {_MAKE_A_KEY}",
+            hint=f"Install django-agentflow[secrets], and list a key there. {MAKE_A_KEY}",
             id="agentflow.W007",
         )
     ]
@@ -204,108 +200,3 @@ def _check_sqlite(connection: BaseDatabaseWrapper) -> _Messages:
             hint=f"Add 'transaction_mode': 'IMMEDIATE' and 'timeout': 30 to {place}.",
             id="agentflow.W004",
         )
-
-
-def _check_settings(given: object) -> _Messages:
-    if not isinstance(given, Mapping):
-        yield checks.Error(
-            f"AGENTFLOW is a {type(given).__name__}.", hint="Make it a dict, or remove it.", id="agentflow.E009"
-        )
-        return
-    for key, value in given.items():
-        if key not in DEFAULTS:
-            yield checks.Error(
-                f"AGENTFLOW has the unknown key {key!r}.",
-                hint=_suggest(str(key).upper(), DEFAULTS),
-                id="agentflow.E008",
-            )
-        elif key == "KEYS":
-            yield from _check_keys(value)
-        elif not (value is None and DEFAULTS[key] is None) and (hint := _ADVISERS[key](value)):
-            yield checks.Error(f"AGENTFLOW[{key!r}] cannot be {value!r}.", hint=hint, id="agentflow.E009")
-
-
-def _check_keys(keys: object) -> _Messages:
-    """Its messages reach logs, so they never quote the value."""
-
-    def fault(what: str, hint: str = _MAKE_A_KEY) -> checks.Error:
-        return checks.Error(f"AGENTFLOW['KEYS']{what}.", hint=hint, id="agentflow.E010")
-
-    if not isinstance(keys, list | tuple):
-        yield fault(f" is a {type(keys).__name__}, not a list", f"Give a list of keys, newest first. {_MAKE_A_KEY}")
-    elif keys and not find_spec("cryptography"):
-        yield fault(" needs the package cryptography", "Install django-agentflow[secrets].")
-    elif keys:
-        from cryptography.fernet import Fernet
-
-        for index, key in enumerate(keys):
-            try:
-                Fernet(key)
-            except (TypeError, ValueError):
-                yield fault(f"[{index}] is not a Fernet key, which is 32 bytes in URL-safe base64")
-
-
-def _advise_on_count(value: object) -> str | None:
-    return None if type(value) is int and value > 0 else "Give a whole number, 1 or more."
-
-
-def _advise_on_seconds(value: object) -> str | None:
-    is_valid = isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < math.inf
-    return None if is_valid else "Give a number of seconds above 0."
-
-
-def _advise_on_filter(value: object) -> str | None:
-    return _unless_a_function(value, "Give the dotted path of a function that takes a user and a queryset of runs.")
-
-
-def _advise_on_notifiers(value: object) -> str | None:
-    hint = "Give a list of dotted paths, each of a function that takes a notice."
-    if not isinstance(value, list | tuple):
-        return hint
-    return next(filter(None, (_unless_a_function(path, hint) for path in value)), None)
-
-
-def _advise_on_storage(value: object) -> str | None:
-    is_known = isinstance(value, str) and value in settings.STORAGES
-    return None if is_known else f"Give an alias in STORAGES: {', '.join(settings.STORAGES)}."
-
-
-def _unless_a_function(path: object, hint: str) -> str | None:
-    try:
-        return None if isinstance(path, str) and callable(import_string(path)) else hint
-    except ImportError as error:
-        return f"{hint} Importing it failed: {error}"
-
-
-def _advise_on_url(value: object) -> str | None:
-    hint = "Give the site's address, such as 'https://example.com'."
-    try:
-        url = urlsplit(value) if isinstance(value, str) and value.split() == [value] else None
-    except ValueError:
-        return hint
-    return None if url and url.scheme in ("http", "https") and url.hostname and not url.query + url.fragment else hint
-
-
-def _advise_on_model(value: object) -> str | None:
-    # Asking pydantic-ai would add seconds of importing to every command.
-    is_model = bool(value.strip()) if isinstance(value, str) else hasattr(value, "request")
-    return None if is_model else "Give a pydantic-ai model, or its 'provider:name' string."
-
-
-# Each returns a hint for a bad value, and None for a good one.
-_ADVISERS: dict[str, Callable[[object], str | None]] = {
-    "CONCURRENCY": _advise_on_count,
-    "LEASE": _advise_on_seconds,
-    "MAX_CRASHES": _advise_on_count,
-    "MAX_STATE_BYTES": _advise_on_count,
-    "MAX_EMITTED_BYTES": _advise_on_count,
-    "MAX_BRANCHES": _advise_on_count,
-    "MAX_MESSAGES": _advise_on_count,
-    "MAX_DEPTH": _advise_on_count,
-    "MAX_FILE_BYTES": _advise_on_count,
-    "STORAGE": _advise_on_storage,
-    "NOTIFY": _advise_on_notifiers,
-    "VISIBLE_RUNS": _advise_on_filter,
-    "BASE_URL": _advise_on_url,
-    "MODEL": _advise_on_model,
-}

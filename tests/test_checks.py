@@ -57,7 +57,8 @@ def test_the_manuals_settings_pass(settings, databases):
 
 def test_the_manual_lists_every_check():
     pattern = re.compile(r"agentflow\.[EW]\d{3}")
-    assert set(pattern.findall(MANUAL)) == set(pattern.findall((ROOT / "agentflow/checks.py").read_text()))
+    source = "".join(path.read_text() for path in (ROOT / "agentflow").glob("*checks.py"))
+    assert set(pattern.findall(MANUAL)) == set(pattern.findall(source))
 
 
 @pytest.mark.parametrize("app", ["django_q", "rest_framework"])

@@ -2,11 +2,13 @@
 
 import re
 import sys
+from importlib import import_module
 from types import ModuleType
 
 import pytest
 
 from tests import bank
+from tests.released.interface import MODULES
 from tests.support.factories import AccountFactory, UserFactory
 from tests.support.processes import ROOT
 
@@ -53,3 +55,12 @@ def test_the_links_lead_somewhere(page):
         if heading:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert heading in [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings]
+
+
+@pytest.mark.parametrize("module", [f"agentflow{name}" for name in (*MODULES, ".admin", ".models")])
+def test_the_reference_lists_exactly_what_is_exported(module):
+    text = (ROOT / "docs/reference/interface.md").read_text()
+    rows = re.findall(rf"^\| `{re.escape(module)}` \|(.*?)\|", text, re.MULTILINE)
+    listed = set(re.findall(r"`(\w+)`", "".join(rows)))
+    # Durability is left out of __all__, since importing it needs the extra `llm`.
+    assert listed - {"Durability"} == set(import_module(module).__all__)

@@ -1,7 +1,7 @@
 """Finds a run's way through its graph's `to_json()`."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from agentflow.display.svg import Marks
@@ -28,7 +28,6 @@ class Atlas:
         self.structure = structure
         self._types: dict[str, str] = {}
         self._renamed: dict[str, str] = {}
-        self._targets: dict[str, list[str]] = defaultdict(list)
         self.has_waits = self.has_undos = False
         self._read(structure, "")
 
@@ -38,8 +37,6 @@ class Atlas:
             self.has_waits |= node["type"] == "wait"
             self.has_undos |= "undo" in node["data"]
             self._renamed |= {scope + alias: scope + node["id"] for alias in node["data"].get("aliases", ())}
-        for edge in structure["edges"]:
-            self._targets[scope + edge["source"]].append(scope + edge["target"])
         for name, inner in structure["subgraphs"].items():
             self._read(inner, f"{scope}{name}/")
 
@@ -83,18 +80,3 @@ class Atlas:
         # A way that an edit or a fork chose again was never walked.
         marks.taken.update(ends for ends in chosen if marks.reached(ends[1]))
         return marks
-
-    def ahead_of(self, paths: Iterable[str]) -> set[str]:
-        """Every node that a run at these nodes could still reach, these included."""
-        reached, pending = set(), list(paths)
-        while pending:
-            if (path := pending.pop()) not in reached:
-                reached.add(path)
-                pending += self._after(path)
-        return reached
-
-    def _after(self, path: str) -> Iterator[str]:
-        scope, _, node = path.rpartition("/")
-        yield from self._targets[scope if node == END and scope else path]
-        if self._types.get(path) == "subgraph":
-            yield f"{path}/{START}"
