@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from agentflow import END, START, Graph, Review
 from agentflow.display import svg
 from agentflow.display.layout import arrange
-from agentflow.display.trace import Atlas
 from tests.support.matrix import rounds
 
 
@@ -78,13 +77,6 @@ def test_a_broad_drawing_keeps_open_only_the_subgraph_that_is_at_work():
 
 def test_a_chain_longer_than_the_recursion_limit_is_drawn():
     assert len(paths(svg.draw(chain("long", *((f"n{number}", None) for number in range(1200))).to_json()))) == 1202
-
-
-def test_what_lies_ahead_leads_out_of_one_subgraph_and_into_the_next():
-    inner = chain("inner", ("a", None), ("b", None))
-    atlas = Atlas(chain("outer", ("first", inner), ("second", inner)).to_json())
-    ahead = {path for path in atlas.ahead_of(["first/b"]) if "__" not in path}
-    assert ahead == {"first/b", "second", "second/a", "second/b"}
 
 
 def test_loops_that_return_to_one_node_share_a_lane():

@@ -7,9 +7,11 @@ import sys
 from uuid import uuid4
 
 import pytest
+from django.urls import re_path
 
 from agentflow import runs
 from agentflow.models.decision import Decision
+from tests.inbox import hosts
 from tests.inbox.flows import refunds
 from tests.inbox.reading import Page, read
 from tests.support.cluster import django_env
@@ -38,6 +40,16 @@ def test_a_stranger_goes_to_login_url_if_it_leads_somewhere(client, db, settings
     address, _, query = client.get(INBOX).url.partition("?")
     assert address == reached
     assert query.endswith(INBOX)
+
+
+@pytest.mark.parametrize(
+    ("route", "reached"),
+    [(r"^.*$", "/admin/login/"), (r"^(?!api/)", "/admin/login/"), (r"^accounts/login/$", "/accounts/login/")],
+)
+def test_a_front_end_that_takes_every_address_is_no_login_page(client, db, settings, route, reached):
+    patterns = [*hosts.urlpatterns[:2], re_path(route, lambda request: None)]
+    settings.ROOT_URLCONF, settings.LOGIN_URL = type("Urls", (), {"urlpatterns": patterns}), "/accounts/login/"
+    assert client.get(INBOX).url.partition("?")[0] == reached
 
 
 def test_an_inactive_user_whom_the_backend_admits_is_refused(client, db, settings):
