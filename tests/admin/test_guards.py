@@ -129,7 +129,7 @@ def test_the_inbox_works_with_no_admin_site(client, run):
 def test_the_pages_open_without_time_zones_and_in_another_language(client, settings, operator):
     settings.USE_TZ, settings.LANGUAGE_CODE, settings.USE_THOUSAND_SEPARATOR = False, "de", True
     run = runs.invoke(refunds(deadline=3600), {"amount": "1200.50"})
-    assert read(client, f"/agentflow/inbox/{run.pending.get().pk}/").fields["value-amount"] == "1200.50"
+    assert read(client, f"/agentflow/inbox/{run.pending.get().pk}/").fields["value-amount"] == "1200,50"
     assert "1.200,50" in read(client, page_of(run)).text("af-state")
     assert "Refund $1200.50?" in read(client, "/agentflow/inbox/").text()
 

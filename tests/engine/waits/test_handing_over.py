@@ -81,7 +81,7 @@ def test_nobody_passes_for_another_person_by_adding_a_guest(rule, permissions):
         access.reassign(user, pending, [user, SUE, alias])
     assert not reviews.waiting_for(alias)
 
-    access.reassign(user, pending, user)
+    reviews.reassign(pending, user, by=None)
     access.reassign(user, pending, [user, SUE])  # the review's own guest can be given it back
     reviews.reassign(pending, [user, alias], by=None)
     access.reassign(user, pending, alias)  # and one who has it can keep it
