@@ -15,6 +15,8 @@ Details outlive the code that wrote them, so those that no longer apply are pass
 """
 
 import dataclasses
+import inspect
+import sys
 import warnings
 from collections import defaultdict, deque
 from collections.abc import Collection, Mapping
@@ -24,7 +26,6 @@ from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from enum import Enum
 from functools import cache
-from pkgutil import resolve_name
 from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
@@ -122,7 +123,7 @@ def _own(given: Any, back: Any) -> Details:
         return {"maxlen": given.maxlen}
     if isinstance(given, defaultdict) and given.default_factory is not back.default_factory:
         path = _path(given.default_factory)
-        return {"factory": path} if path or given.default_factory is None else {}
+        return {"factory": path} if _factory(path) or given.default_factory is None else {}
     return {}
 
 
@@ -229,7 +230,7 @@ def restored(value: Any, found: Details) -> Any:
     if "maxlen" in found and isinstance(value, deque) and len(value) <= (found["maxlen"] or len(value)):
         value = deque(value, found["maxlen"])
     if "factory" in found and isinstance(value, defaultdict):
-        value.default_factory = _named(found["factory"])
+        value.default_factory = _factory(found["factory"])
     return carrying(value, found["carried"]) if "carried" in found and can_carry(value) else value
 
 
@@ -269,16 +270,23 @@ _UNIMPORTABLE: dict[str, Any] = {"builtins:NoneType": type(None)}
 
 
 def _path(kind: Any) -> str | None:
-    """A name by which any process finds this class or function."""
+    """A name by which any process finds this class."""
     path = f"{getattr(kind, '__module__', '')}:{getattr(kind, '__qualname__', '')}"
     return path if _named(path) is kind else None
 
 
 def _named(path: str | None) -> Any:
-    try:
-        return (_UNIMPORTABLE.get(path) or resolve_name(path)) if path else None
-    except (ImportError, AttributeError, ValueError):
-        return None
+    """A class that this process has already loaded. Stored text must never import a module, or choose a function."""
+    module, _, names = (path or "").partition(":")
+    found: Any = sys.modules.get(module)
+    for name in names.split("."):
+        found = inspect.getattr_static(found, name, None)
+    return found if isinstance(found, type) else _UNIMPORTABLE.get(path or "")
+
+
+def _factory(path: str | None) -> Any:
+    kind = _named(path)
+    return kind if kind and (issubclass(kind, (*_DATA, deque, BaseModel)) or dataclasses.is_dataclass(kind)) else None
 
 
 def attached(plain: Any, value: Any, found: Details) -> Any:
@@ -319,6 +327,13 @@ def rows_in(found: Details) -> list[Any]:
     """Those that say which row a key means."""
     inner = [[label, rows] for label, one in found.get("parts", {}).items() if (rows := rows_in(one))]
     return [found["row"]] if "row" in found else sorted(inner, key=dumps)
+
+
+def rows_elsewhere(value: Any) -> int:
+    """How many of a value's rows are in another database than their usual one. They must not have been loaded."""
+    if isinstance(value, Model):
+        return int(bool(value._state.db))
+    return sum(map(rows_elsewhere, (parts.of(value) or {}).values()))
 
 
 def inherited(old: Any, found: Details, new: Any) -> Details:

@@ -1,6 +1,7 @@
 """What JSON leaves out of a value is stored beside it, and shown to nobody."""
 
 import math
+import sys
 import threading
 from collections import Counter, OrderedDict, defaultdict, deque
 from datetime import UTC, datetime, time, timedelta, timezone
@@ -18,6 +19,7 @@ from pydantic import BaseModel, PrivateAttr, SecretStr, field_serializer
 from pydantic_core import from_json
 
 from agentflow import InvalidGraph, InvalidState
+from agentflow.graph import details
 from agentflow.graph.codec import Key
 from agentflow.graph.plain import dumps, dumps_exact, has_details, loads
 from tests.graph.test_codec import holding
@@ -318,3 +320,11 @@ TYPES = st.recursive(
 def test_any_value_of_its_declared_type_comes_back_exactly(described, data):
     value = data.draw(described[1])
     assert exactly(through_storage(described[0], value)) == exactly(value)
+
+
+@pytest.mark.parametrize("path", ["colorsys:rgb_to_hls", "os:getpid", "tempfile:TemporaryDirectory", "os:path.exists"])
+def test_stored_text_imports_nothing_and_chooses_no_function(path, monkeypatch):
+    monkeypatch.delitem(sys.modules, "colorsys", raising=False)
+    assert details.restored(defaultdict(list), {"factory": path}).default_factory is None
+    assert details.restored("x", {"type": path, "json": '["y"]', "hidden": True}) == "x"
+    assert "colorsys" not in sys.modules

@@ -1,5 +1,6 @@
 """A `Ref` gives back the very row that it was given."""
 
+from dataclasses import dataclass
 from datetime import date
 
 import pytest
@@ -7,13 +8,13 @@ from django.db import connections
 from django.db.backends.sqlite3.base import DatabaseWrapper
 
 from agentflow import InvalidState, Ref, runs
-from agentflow.engine.state import loading
+from agentflow.engine.state import compatibility, loading
 from agentflow.graph.codec import Key
 from agentflow.graph.plain import dumps, has_details, loads
 from agentflow.models.base import load_rows
 from tests.bank.models import Account, Company, Party, Statement
 from tests.graph.test_codec import holding
-from tests.support.kit import fan, fresh, node, sets, state_of
+from tests.support.kit import ask, decide, fan, flow, fresh, node, sets, state_of
 
 
 @pytest.fixture
@@ -99,3 +100,27 @@ def test_a_composite_key_is_stored_as_its_parts(db):
     for wrong in (7, [7], [7, None], [7, "soon"], [8, "2025-01-02"]):
         with pytest.raises(InvalidState, match=r"bank\.Statement"):
             key.encode(wrong, load_rows)
+
+
+@dataclass
+class Payee:
+    account: Ref[Account]
+
+
+UPGRADES = {
+    "whole": (Ref[Account], Ref[Account], lambda old: old, "completed"),
+    "into a part": (Ref[Account], Payee, lambda old: {"account": old}, "blocked"),
+    "out of a part": (Payee, Ref[Account], lambda old: old["account"], "blocked"),
+}
+
+
+@pytest.mark.parametrize(("before", "after", "move", "status"), UPGRADES.values(), ids=UPGRADES)
+def test_an_upgrade_never_turns_a_row_into_its_twin(twins, before, after, move, status):
+    seen, value = [], Payee(twins[1]) if before is Payee else twins[1]
+    run = runs.invoke(flow(node("read", lambda: None), ask(), state=state_of(old=before)), {"old": value})
+    steps = ask(), node("pay", lambda new: seen.append(getattr(new, "account", new).name))
+    flow("read", *steps, state=state_of(new=after), version=2, upgrade=lambda _, old: {"new": move(old["old"])})
+    if status == "blocked":
+        assert "loses the database" in compatibility.misfit(run)
+    else:
+        assert (decide(run).status, seen) == (status, ["archived"])

@@ -9,10 +9,10 @@ from agentflow.engine.state import loading, sealing
 from agentflow.engine.state.loading import Frame
 from agentflow.engine.state.visits import Visit, missing_inputs
 from agentflow.errors import _Misfit
-from agentflow.graph import host, secret
+from agentflow.graph import details, host, secret
 from agentflow.graph.codec import loads
 from agentflow.graph.nodes import Node
-from agentflow.graph.plain import dumps_exact
+from agentflow.graph.plain import dumps, dumps_exact
 from agentflow.graph.plan import Plan
 from agentflow.graph.registry import GRAPHS
 from agentflow.graph.state import Delta, check_fit
@@ -61,10 +61,25 @@ def upgraded(plan: Plan, version: int, values: dict[str, Any]) -> dict[str, Any]
         return values
     values = {name: secret.opened(name, plain) for name, plain in values.items()}
     try:
-        return dict(loads(dumps_exact(dict(host.call(plan.upgrade, version, loads(dumps_exact(values)))))))
+        new = dict(loads(dumps_exact(dict(host.call(plan.upgrade, version, loads(dumps_exact(values)))))))
     except Exception as error:
         cause = db.clean(f"{type(error).__name__}: {error}", 500)
         raise _Misfit(f"upgrade() of {plan.name!r} failed on state from version {version}. {cause}") from error
+    _check_rows(plan, values, new)
+    return new
+
+
+def _check_rows(plan: Plan, old: dict[str, Any], new: dict[str, Any]) -> None:
+    """A bare key that has lost its database would load a different row."""
+    if not (before := sum(dumps(details.gathered(plain)).count('"db":"') for plain in old.values())):
+        return
+    keys = [key for name, key in plan.codec.stored.items() if name in new and key.has_refs]
+    is_reshaped = any(key.name not in old or dumps(old[key.name]) != dumps(new[key.name]) for key in keys)
+    if is_reshaped and sum(details.rows_elsewhere(key.decode(new[key.name], None)) for key in keys) < before:
+        raise _Misfit(
+            f"upgrade() of {plan.name!r} loses the database of a Ref to a row outside its usual one. "
+            "Move the value that holds it whole, and drop such a key in an upgrade that changes no other Ref."
+        )
 
 
 def upgrade_delta(plan: Plan, frame: Frame) -> Delta | None:
