@@ -6,6 +6,7 @@ from typing import Any
 from django import forms
 from django.core.exceptions import ValidationError
 from django.http import HttpRequest
+from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from agentflow.display import conversation
@@ -37,6 +38,7 @@ class StateForm(forms.Form):
                 )
                 if value == MASK:
                     self.fields[name].help_text = _("Its value is secret. Leave this empty to keep it.")
+        _keep_from_browsers(self, codec)
 
     def changes(self) -> dict[str, Any]:
         return {name: value for name, value in self.cleaned_data.items() if value is not ABSENT}
@@ -57,7 +59,7 @@ class GeneratedAnswer:
             if isinstance(field, ValueField) and field.is_nullable:
                 self.blanks[name] = None
             else:
-                field.help_text = f"{_('Required to approve.')} {field.help_text}".strip()
+                field.help_text = " ".join([gettext("Required to approve."), str(field.help_text)]).strip()
 
     def changes(self, *, approving: bool) -> dict[str, Any] | None:
         """None if a field is wrong."""
@@ -84,6 +86,7 @@ class CustomAnswer:
             reading.as_shown(field, initial.get(name))
             if self.form.add_prefix(name) in request.FILES:  # seen only if the form comes back
                 field.help_text = _("Your browser has not kept the file that you chose. Choose it again.")
+        _keep_from_browsers(self.form, codec)
         self.readable = [field.name for field in self.form.visible_fields() if isinstance(field.initial, str)]
 
     def changes(self, *, approving: bool) -> dict[str, Any] | None:
@@ -116,6 +119,12 @@ def _keep_from_error_reports(request: HttpRequest, codec: Codec) -> None:
     """Django's mail to ADMINS lists what was posted. This is what `sensitive_post_parameters()` sets."""
     if codec.secrets:
         vars(request)["sensitive_post_parameters"] = "__ALL__"
+
+
+def _keep_from_browsers(form: forms.BaseForm, codec: Codec) -> None:
+    """A browser offers what was typed to its next user, and may send it away to check the spelling."""
+    for name in form.fields.keys() & codec.secrets:
+        form.fields[name].widget.attrs |= {"autocomplete": "off", "spellcheck": "false"}
 
 
 def report(form: forms.BaseForm, name: str, message: str) -> None:

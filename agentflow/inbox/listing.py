@@ -23,7 +23,7 @@ from agentflow import access
 from agentflow.display import numerals, words
 from agentflow.graph.registry import GRAPHS
 from agentflow.graph.terms import Terms
-from agentflow.inbox import changes, frame, question, searching
+from agentflow.inbox import changes, frame, question, searching, workers
 from agentflow.models import PendingResponse, audience
 from agentflow.models.assignee import Assignee
 from agentflow.models.decision import Decision
@@ -247,6 +247,7 @@ def inbox(request: HttpRequest) -> HttpResponse:
     context = {
         "title": _("Inbox"),
         "tab": tab,
+        **workers.warning(),
         "counts": counts,
         "items": items,
         "page": page,

@@ -70,6 +70,8 @@ def describe(
     shower = Shower(request, pending.run, link, reads_secrets=lambda: access.reads_secrets(user, pending))
     decisions = list(pending.decisions.all())
     earlier = _earlier(pending, visible)
+    if earlier and pending.root.erased_at:  # two empty versions would read as unchanged
+        earlier = None
     successor = None
     if pending.status == "withdrawn" or pending.outcome not in ("", "approve"):
         successor = visible.filter(run=pending.run_id, key=pending.key, pk__gt=pending.pk).order_by("pk").last()
@@ -83,7 +85,7 @@ def describe(
         "workflow": words.label(pending.run.graph),
         "outcome": outcome(pending),
         "rows": shower.decided(values, changed) if changed else shower.rows(values, unedited),
-        "since": shower.changes(_as_seen_by(user, earlier), values) if earlier else [],
+        "since": shower.changes(*_comparable(user, earlier, values)) if earlier else [],
         "earlier": earlier,
         "earlier_decision": earlier.decisions.last() if earlier and earlier.status != "withdrawn" else None,
         "repeat": repeats.describe(pending, visible),
@@ -149,11 +151,15 @@ def _earlier(pending: PendingResponse, visible: QuerySet[PendingResponse]) -> Pe
     return last if last and last.outcome != "approve" and pending.kind == "review" else None
 
 
-def _as_seen_by(user: Any, earlier: PendingResponse) -> dict[str, Any]:
+def _comparable(user: Any, earlier: PendingResponse, now: dict[str, Any]) -> list[dict[str, Any]]:
     """Reviewing this version is no right to the secrets of the last."""
     values = earlier._plain_values()
-    is_hidden = masking.secrets_among(earlier.graph, values) and not access.reads_secrets(user, earlier)
-    return masking.for_reader(earlier.graph, values) if is_hidden else values
+    secrets = masking.secrets_among(earlier.graph, values)
+    if not secrets or access.reads_secrets(user, earlier):
+        return [values, now]
+    same = {name for name in secrets if values[name] == now.get(name)}  # or a mask would differ from its ciphertext
+    sides = (masking.for_reader(earlier.graph, values), now)
+    return [{name: plain for name, plain in side.items() if name not in same} for side in sides]
 
 
 def _who(pending: PendingResponse, made: Decision) -> str:

@@ -1,5 +1,6 @@
 """What the inbox says of a decision is what was recorded."""
 
+import time
 from decimal import Decimal
 from typing import TypedDict
 
@@ -8,6 +9,7 @@ from django.contrib.auth.models import Group
 
 from agentflow import END, START, Graph, Ref, Review, Secret, register, reviews, runs
 from agentflow.errors import InvalidAnswer
+from agentflow.models import Run
 from tests.inbox.flows import Refund, ask, asking, refunds
 from tests.inbox.reading import Page, read, typed
 from tests.support.factories import StaffFactory
@@ -136,3 +138,10 @@ def test_a_guests_name_may_hold_a_comma(client, manager):
     client.post(f"{url}reassign/", {"guests": guests})
     found = pending.assignees.filter(current=True).order_by("pk")
     assert [one.guest.partition("@")[0] for one in found] == ["a", "jo", "al", "b"]
+
+
+def test_the_inbox_says_when_no_worker_would_carry_out_a_decision(client, manager):
+    runs.start(refunds(), {"amount": 1})
+    assert "Work is not being taken" not in read(client, INBOX).text()
+    Run.objects.update(due=time.time() - 3600)
+    assert "Work is not being taken" in read(client, INBOX).text()

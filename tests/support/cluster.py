@@ -38,6 +38,7 @@ class Cluster(ProcessGroup):
     def __init__(self, database_url, *, env=None, **overrides):
         super().__init__(
             [sys.executable, "manage.py", "qcluster", "--skip-checks"],
-            ready=" running.",
+            # django-q translates its log.
+            ready=" läuft." if overrides.get("settings", {}).get("LANGUAGE_CODE") == "de" else " running.",
             env={**django_env(database_url, **overrides), **(env or {})},
         )

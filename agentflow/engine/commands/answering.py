@@ -28,7 +28,7 @@ from agentflow.graph.functions import evaluate, on_callers_values
 from agentflow.graph.guest import Guest
 from agentflow.graph.plain import dumps, dumps_exact, loads
 from agentflow.graph.review import APPROVE, REJECT, Answer, Review
-from agentflow.graph.secret import MASK, is_sealed
+from agentflow.graph.secret import MASK, is_sealed, opened
 from agentflow.graph.state import Delta
 from agentflow.models import PendingResponse, Run, audience
 from agentflow.models.decision import Decision
@@ -47,9 +47,11 @@ def answer(
         raise InvalidAnswer({"decision": [f"{decision!r:.100} is not offered. {_suggest(decision, terms.labels)}"]})
     visit = upgrade.adopt_for_verb(tree, run)
     if run.status in MOVING:
-        raise Conflict("A new version of the workflow has changed this question. Answer it when it is asked again.")
+        raise Conflict(_("A new version of the workflow has changed this question. Answer it when it is asked again."))
     review = _live_review(visit, terms.role)
     try:
+        for name, plain in pending._plain_values().items():
+            opened(name, plain)  # or its page showed the mask, and this would be decided blind
         own = vet(visit, review, terms, decision, changes)
         if decision == APPROVE and by is not None:
             if own and (reopened := _reopen(tree, visit, pending, review, own, comment)):
@@ -61,7 +63,7 @@ def answer(
                 return pending
         _settle(tree, visit, pending, "answered", _record(tree, run, pending, decision, own, comment), own)
     except _Misfit as error:
-        raise Conflict(f"The run does not fit the code. {error}") from None
+        raise Conflict(_("The run cannot go on as it stands. %s") % error) from None
     except (InvalidState, MissingInput) as error:
         raise InvalidAnswer({error.key if error.key in terms.edit else "__all__": [str(error)]}) from None
     return pending
@@ -72,11 +74,13 @@ def check_answerer(pending: PendingResponse, by: Any) -> None:
     is_open = pending.status == "open"
     if by is not None and not row.filter(audience.addressed_to(by, ever=not is_open)).exists():
         barred = not row.filter(audience.not_barred(by)).exists()
-        why = "whoever started, edited or forked the run may not answer it" if barred else "it is not put to them"
-        raise NotAllowed(f"{by.get_username()} cannot answer this question: {why}.")
+        message = _("%s cannot answer this question: it is not put to them.")
+        if barred:
+            message = _("%s cannot answer this question: whoever started, edited or forked the run may not answer it.")
+        raise NotAllowed(message % by.get_username())
     check_open(pending)
     if by is not None and row.filter(audience.has_answered(by)).exists():
-        raise AlreadyAnswered(f"{by.get_username()} has already approved this. It needs another person.")
+        raise AlreadyAnswered(_("%s has already approved this. It needs another person.") % by.get_username())
     if by is not None and (holder := pending.claimed_by) and holder != by:
         message = _("%s has claimed this. It is theirs until they answer or let go, or for four hours.")
         raise Conflict(message % holder.get_username())
@@ -90,11 +94,12 @@ def check_open(pending: PendingResponse) -> None:
     moment = timezone.localtime(pending.closed_at) if timezone.is_aware(pending.closed_at) else pending.closed_at
     when = f"{moment:%Y-%m-%d %H:%M:%S %Z}".strip()
     if pending.status == "withdrawn":
-        raise AlreadyAnswered(f"This question was withdrawn at {when}, because its run or its values changed.")
+        raise AlreadyAnswered(_("This question was withdrawn at %s, because its run or its values changed.") % when)
+    facts = {"when": when, "what": repr(pending.outcome)}
     if pending.status == "expired":
-        raise AlreadyAnswered(f"This question expired at {when}, with the decision {pending.outcome!r}.")
-    who = pending.decisions.values_list("username", flat=True).last() or "the application"
-    raise AlreadyAnswered(f"This question was already answered {pending.outcome!r} by {who} at {when}.")
+        raise AlreadyAnswered(_("This question expired at %(when)s, with the decision %(what)s.") % facts)
+    facts["who"] = pending.decisions.values_list("username", flat=True).last() or _("the application")
+    raise AlreadyAnswered(_("This question was already answered %(what)s by %(who)s at %(when)s.") % facts)
 
 
 def _live_review(visit: Visit, role: str) -> Review | None:
