@@ -6,7 +6,10 @@ from django.http import HttpRequest
 from django.utils.translation import gettext as _
 
 from agentflow import access
-from agentflow.admin.lists import NoticeAdmin, ResponseAdmin, RunAdmin, TagAdmin
+from agentflow.admin.lists.notices import NoticeAdmin
+from agentflow.admin.lists.responses import ResponseAdmin
+from agentflow.admin.lists.runs import RunAdmin
+from agentflow.admin.lists.tags import TagAdmin
 from agentflow.admin.posting import guarded
 from agentflow.display import words
 from agentflow.inbox import sites

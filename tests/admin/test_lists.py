@@ -26,7 +26,7 @@ def test_the_list_holds_top_level_runs_and_finds_them_by_thread_status_or_id(cli
 
 @pytest.mark.parametrize("few", [1, 2, 3])
 def test_a_search_finds_every_match_whether_they_are_few_or_many(client, operator, monkeypatch, few):
-    monkeypatch.setattr("agentflow.admin.lists._MOST_MATCHES_KEPT", few)
+    monkeypatch.setattr("agentflow.admin.lists.base._MOST_MATCHES_KEPT", few)
     graph, threads = refunds(), ["lot-1", "lot-2", "other", "lot-3"]
     for thread in threads:
         runs.invoke(graph, {"amount": 1}, thread=thread)
@@ -112,7 +112,7 @@ def test_the_banners_query_agrees_with_who_can_answer(client, operator):
 
 
 def test_a_list_of_unanswerable_questions_says_when_it_is_cut_to_the_oldest(client, operator, monkeypatch):
-    monkeypatch.setattr("agentflow.admin.lists.MOST_LISTED_STUCK", 2)
+    monkeypatch.setattr("agentflow.admin.lists.responses.MOST_LISTED_STUCK", 2)
     graph = refunds(assign="typo")
     for amount, is_cut in ((1, False), (2, False), (3, True)):
         runs.invoke(graph, {"amount": amount})

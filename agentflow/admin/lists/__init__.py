@@ -1,0 +1,1 @@
+"""The admin's lists. Rows are read-only: every change is a verb."""
