@@ -5,6 +5,7 @@ A view that has acted redirects, and says what it did in Django's messages. That
 
 import hashlib
 import json
+import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -33,6 +34,7 @@ View = Callable[..., HttpResponse]
 PATIENCE = timedelta(seconds=20)
 """How long after a form's arrival a repeat waits to learn what became of it."""
 _POLL = 0.05
+_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 def guarded(view: View, admits: Callable[[HttpRequest], bool], login_url: Callable[[HttpRequest], str]) -> View:
@@ -84,8 +86,10 @@ def once(view: View) -> View:
         said = _unread(request)[already:]
         is_refused = bool(said) and all(one.level >= messages.WARNING for one in said)
         if isinstance(response, HttpResponseRedirect) and not is_refused:
-            location = "" if response.url == request.get_full_path() else response.url
-            mine.update(is_done=True, location=location, said=json.dumps(said, cls=MessageEncoder))
+            path, mark, _query = response.url.partition("?")
+            about = _ID.search(f"{request.path} {path}")  # what it was posted to, or else what it made
+            text = json.dumps(said, cls=MessageEncoder)
+            mine.update(is_done=True, location=path + mark, said=text, about=about and about[0])
         else:
             mine.delete()
         return response
@@ -144,7 +148,8 @@ def _as_before(request: HttpRequest, earlier: Receipt) -> HttpResponse:
         for one in (*said, Message(messages.INFO, text)):
             if one not in unread:
                 messages.add_message(request, one.level, one.message, one.extra_tags or "", fail_silently=True)
-    return HttpResponseRedirect(earlier.location or request.get_full_path())
+    query = request.get_full_path().partition("?")[2]  # our views pass on their own query, or none
+    return HttpResponseRedirect(earlier.location + (query if earlier.location.endswith("?") else ""))
 
 
 def _unread(request: HttpRequest) -> list[Message]:

@@ -1,7 +1,10 @@
 from django.db import models
+from django.db.models import Exists, OuterRef
 from django.utils import timezone
 
 from agentflow.models.base import Primary
+from agentflow.models.pending import PendingResponse
+from agentflow.models.run import Run
 
 
 class Receipt(models.Model):
@@ -11,8 +14,9 @@ class Receipt(models.Model):
     sender = models.TextField()  # the user's primary key
     created_at = models.DateTimeField(default=timezone.now)
     is_done = models.BooleanField(default=False)
-    location = models.TextField(default="")  # "" for the form's own address, which may hold a guest's key
+    location = models.TextField(default="")  # without its query, which may hold a guest's key or a search
     said = models.TextField(default="")
+    about = models.UUIDField(null=True)  # the one run or question that `said` may quote. Null if it may quote any
 
     objects = Primary["Receipt"]()
 
@@ -25,5 +29,7 @@ class Receipt(models.Model):
 
 
 def forget_what_was_said() -> None:
-    """A confirmation, or a search in an address, may quote any run. A repeat is still told that it was done."""
-    Receipt.objects.exclude(said="", location="").update(said="", location="")
+    """Blanks the confirmations that may quote a run that is erased or gone. A repeat is still told that it was done."""
+    run = Run.objects.filter(pk=OuterRef("about"), erased_at=None)
+    question = PendingResponse.objects.filter(pk=OuterRef("about"), root__erased_at=None)
+    Receipt.objects.exclude(said="").filter(~Exists(run), ~Exists(question)).update(said="")
