@@ -144,6 +144,13 @@ def resume(run: Run, update: _Values | None = None, *, by: Any = None, step: boo
     return _fresh(run)
 
 
+def _resume_past_breakpoints(run: Run, *, by: Any) -> Run:
+    with _acting_on(run, by) as (tree, current):
+        control.clear_breakpoints(tree)
+        control.resume(tree, current, None, step=False)
+    return _fresh(run)
+
+
 def retry(run: Run, *, budget: Budget | Decimal | float | None = None, by: Any = None) -> Run:
     """Goes on from whatever failed. `budget` replaces the run's limit; what was spent still counts."""
     with _acting_on(run, by) as (tree, current):

@@ -22,6 +22,7 @@ from agentflow.models.receipt import Receipt
 from tests.api.helpers import every_row
 from tests.inbox.office import SECRET, Office, buy
 from tests.inbox.reading import Page
+from tests.support.factories import UserFactory
 from tests.test_routes import routes
 
 INBOX, RUNS, NOTICES = "/agentflow/inbox/", "/admin/agentflow/run/", "/admin/agentflow/notice/"
@@ -42,6 +43,7 @@ FORMS = {
     "pause": ("operator", RUNS + "{run}/change/", {}, RUNS + "{run}/act/pause/"),
     "resume": ("operator", RUNS + "{paused}/change/", {}, RUNS + "{paused}/act/resume/"),
     "step": ("operator", RUNS + "{paused}/change/", {}, RUNS + "{paused}/act/step/"),
+    "free": ("operator", RUNS + "{paused}/change/", {}, RUNS + "{paused}/act/free/"),
     "retry": ("operator", RUNS + "{failed}/change/", {}, RUNS + "{failed}/act/retry/"),
     "cancel": ("operator", RUNS + "{run}/change/", {}, RUNS + "{run}/act/cancel/"),
     "release": ("operator", RUNS + "{failed}/change/", {}, RUNS + "{failed}/act/release/"),
@@ -215,6 +217,8 @@ def test_a_receipt_holds_no_link_and_outlives_only_its_words(office):
     form.send()
     assert office.key not in str(every_row()["Receipt"]) and "started" in str(every_row()["Receipt"])
     list(upkeep.prune(timedelta(0)))
+    assert "started" in str(every_row()["Receipt"])
+    runs.erase(runs.cancel(Run.objects.latest("pk")))
     count = Run.objects.count()
     assert "started" not in str(every_row()["Receipt"]) and ONCE in told(form.send(follow=True))[-1]
     assert Run.objects.count() == count
@@ -264,3 +268,17 @@ def test_two_sendings_at_once_act_once_and_get_one_answer(office, monkeypatch, i
             first, second = sorted(pool.map(click, [form, form]), key=lambda answer: len(answer[2]))
         assert (302, second[1], second[2][:-1]) == first and ONCE in second[2][-1], name
     assert Run.objects.count() == count + 2
+
+
+@pytest.mark.parametrize("remove", [runs.erase, lambda run: Run.objects.filter(pk=run.pk).delete()])
+def test_removing_a_run_blanks_its_own_receipts_and_no_others(office, remove):
+    kept = Sending(office, "approve")
+    first = told(kept.send(follow=True))
+    pending = buy(987_654_321).pending.get()
+    office.ids["review"], office.people["assignee"] = pending.pk, UserFactory(groups=["buyers"])
+    form = Sending(office, "reject")
+    form.url += "?q=987654321"
+    assert form.send().url.endswith("?q=987654321") and "987654321" in str(every_row()["Receipt"])
+    remove(runs.advance(pending.run))
+    assert "987654321" not in str(every_row()["Receipt"])
+    assert told(kept.send(follow=True))[:-1] == first

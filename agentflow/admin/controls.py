@@ -19,6 +19,7 @@ from django.views.decorators.http import require_http_methods
 from agentflow import access, runs
 from agentflow.admin.common import find, needs, url
 from agentflow.errors import AgentflowError, Conflict
+from agentflow.inbox import reading
 from agentflow.models import Run
 from agentflow.models.base import alias
 from agentflow.models.event import Event
@@ -28,11 +29,12 @@ VERBS: dict[str, tuple[Callable[..., Run], Any]] = {
     "pause": (runs.pause, _("The run stops before its next step.")),
     "resume": (runs.resume, _("Resumed.")),
     "step": (partial(runs.resume, step=True), _("The run takes one step, then pauses again.")),
+    "free": (runs._resume_past_breakpoints, _("Resumed. The run no longer stops at its breakpoints.")),
     "retry": (runs.retry, _("Retrying from the step that failed.")),
     "cancel": (runs.cancel, _("Cancelled.")),
     "release": (runs.release, _("Released. The thread is free.")),
 }
-_GOING_ON = ("resume", "step", "retry")
+_GOING_ON = ("resume", "step", "free", "retry")
 _MOVED = _("The run has moved since that page was drawn, so nothing was done. Check where it is now, then try again.")
 _BAD_BUDGET = _("Budget: %(why)s You typed “%(typed)s”. Nothing was retried.")
 _UNDOING = _("The run is being undone. It ends when that is done.")
@@ -59,7 +61,8 @@ def offered(run: Run, *, is_paused: bool) -> set[str]:
     if run.status == "failed":
         return {*retry, "cancel", "release"}
     if is_paused:
-        return {*retry, "resume", "step", "cancel"}
+        free = {"free"} if run._options.pause_before or run._options.pause_after else set()
+        return {*retry, *free, "resume", "step", "cancel"}
     return {*retry, "resume" if run.pausing else "pause", "cancel"}
 
 
@@ -102,6 +105,7 @@ def act(request: HttpRequest, pk: UUID, verb: str) -> HttpResponse:
         return redirect(url(request, "run_change", run.pk))
     call, done = VERBS[verb]
     retry = RetryForm(request.POST if verb == "retry" else {})
+    reading.as_shown(retry.fields["budget"])
     ending = {"undo": request.POST.get("undo") != "no"} if verb in ("cancel", "release") else {}
     if not retry.is_valid():
         messages.error(request, _BAD_BUDGET % {"why": retry.errors["budget"][0], "typed": request.POST["budget"][:40]})

@@ -129,7 +129,7 @@ def test_a_failed_run_is_retried_with_a_larger_budget_or_released(client, operat
     graph = one_step(lambda: None, cost=5, graph_options={"budget": Budget(1)})
     run, other = runs.invoke(graph), runs.invoke(graph)
     assert offered(client, run) == {"retry", "cancel", "release"}
-    assert "Budget: Enter a number." in act(client, run, "retry", budget="lots").text("main")
+    assert "Budget: Enter a number such as" in act(client, run, "retry", budget="lots").text("main")
     act(client, run, "retry", budget="10")
     act(client, other, "release")
     assert (run.status, other.tags.get().outcome, offered(client, other)) == ("completed", "failed", set())
@@ -235,3 +235,27 @@ def test_messages_are_shown_as_a_conversation_without_private_parts(client, oper
     first = run.history()[0].pk
     for url in (f"{page_of(run)}?at={first}", f"{RUNS}{run.pk}/fork/{first}/"):
         assert b"PRIVATE" not in client.get(url).content
+
+
+@pytest.mark.parametrize("breakpoints", ["pause_before", "pause_after"])
+def test_a_run_with_breakpoints_can_be_let_go(client, operator, breakpoints):
+    run = runs.invoke(mapping(), {"items": [1, 2]}, **{breakpoints: ["*"]})
+    stale = seen(client, run)
+    while not run.children.exists():
+        act(client, run, "resume")
+    assert "The run has moved" in act(client, run, "free", position=stale).text("main")
+    assert run.status == "waiting" and "free" in offered(client, run)
+    assert "no longer stops at its breakpoints" in act(client, run, "free").text("main")
+    assert run.status == "completed"
+
+
+def test_a_run_with_no_breakpoints_is_not_offered_that(client, operator):
+    assert offered(client, runs.pause(runs.start(looping(), {"size": 1}))) == {"resume", "step", "cancel"}
+
+
+@pytest.mark.parametrize(("text", "budget"), [("2.500", 2500), ("7,50", 7.5), ("2,500", 1)])
+def test_a_new_budget_is_read_in_the_operators_language(client, operator, settings, text, budget):
+    settings.LANGUAGE_CODE = "de"
+    run = runs.invoke(one_step(lambda: None, cost=5, graph_options={"budget": Budget(1)}))
+    act(client, run, "retry", budget=text)
+    assert run.budget == budget

@@ -72,6 +72,11 @@ def resume(tree: Tree, run: Run, update: Any, *, step: bool) -> None:
         parking.unpark(tree, paused)
 
 
+def clear_breakpoints(tree: Tree) -> None:
+    for one in tree.select(_unfinished(tree.root)):
+        tree.set(one, options=replace(one._options, pause_before=[], pause_after=[]).dumps())
+
+
 def _apply(tree: Tree, run: Run, update: Any) -> None:
     visit = upgrade.adopt_for_verb(tree, run)
     with on_callers_values("A reducer"):
