@@ -9,14 +9,11 @@ from agentflow import runs
 from agentflow.graph.codec import dumps, loads
 from agentflow.graph.nodes import END
 from agentflow.graph.plan import Plan
-from agentflow.graph.review import Review
 from agentflow.inbox import undoing
-from agentflow.models import Checkpoint, PendingResponse, Run, masking, shortage
-from agentflow.models.family import Family, Repeat, family_of
+from agentflow.models import Checkpoint, Run, masking, shortage
+from agentflow.models.family import Repeat, family_of
 from agentflow.models.once_result import OnceResult
 from agentflow.models.run import ENDED, ENTER, JOIN, RETURN, UNDO, UNFINISHED
-
-_MOST_COUNTED = 10
 
 
 @dataclass
@@ -90,7 +87,7 @@ def fork(source: Run, point: Checkpoint, changes: dict[str, Any], user: Any, *, 
 def _ahead(run: Run, kept: str = "") -> dict[str, Any]:
     family = family_of(run.root)
     others = Run.objects.filter(pk__in=family.roots).exclude(pk=run.root_id).order_by("pk")
-    barred, short = _barred(run, family)
+    barred, short = shortage.after_editing(run, family)
     return {
         "repeats": family.repeats(run.pk, resumes=kept),
         "is_forked": len(family.roots) > 1,
@@ -98,23 +95,3 @@ def _ahead(run: Run, kept: str = "") -> dict[str, Any]:
         "short": short,
         "going_on": [other.fork_label for other in others if goes_on(other)],
     }
-
-
-def _barred(run: Run, family: Family) -> tuple[list[str], list[str]]:
-    """An editor is barred in the whole tree. A step's own `ctx.ask` is known only once some run has been asked it."""
-    ahead = family.ahead(run.root_id)
-    strict = PendingResponse.objects.filter(root__in=family.roots, allow_starter=False, path__in=ahead)
-    strict = strict.exclude(audience="application").defer("shown", "description").order_by("-pk")
-    coded = {path: node.review for path, node in ahead.items() if isinstance(node.review, Review)}
-    barred = {path for path, review in coded.items() if not review.allow_starter and review.assign is not False}
-    barred |= set(strict.order_by().values_list("path", flat=True).distinct())
-    short = {
-        one.path
-        for one in strict.filter(root=run.root_id, status="open", was_short=True)[:_MOST_COUNTED]
-        if shortage.of(one)
-    }
-    for path in sorted(barred - short)[:_MOST_COUNTED]:
-        last = strict.filter(path=path).first()
-        if last and shortage.if_asked_again(last, run.root_id) in ("nobody", "too_few"):
-            short.add(path)
-    return sorted(barred), sorted(short)

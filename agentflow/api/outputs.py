@@ -10,7 +10,7 @@ from agentflow import access, models
 from agentflow.api.fields import Amount, Choice, Json, Moment, Object, Username
 from agentflow.graph.plan import Plan
 from agentflow.graph.registry import find_plan
-from agentflow.models import masking
+from agentflow.models import masking, shortage
 
 _RUN_STATUS = ("RunStatus", models.Run.Status.values)
 
@@ -116,6 +116,11 @@ class Labels(Object):
         return {name: label or name.replace("_", " ").capitalize() for name, label in value.items()}
 
 
+class Shortage(CharField):
+    def to_representation(self, value: Any) -> str:
+        return shortage.of(value) if value.was_short else ""
+
+
 class PendingResponse(Question):
     graph = CharField(source="run.graph")
     thread = CharField(source="run.thread")
@@ -132,6 +137,7 @@ class PendingResponse(Question):
     delegate = BooleanField(help_text="Whether those who may answer it may also reassign it.")
     bulk = BooleanField(help_text="Whether it may be decided together with others.")
     assignment = CharField(help_text="Opaque. It changes whenever the question changes hands.")
+    shortage = Shortage(source="*", help_text="Empty, or why it lacks people: `nobody`, `too_few` or `no_link`.")
     created_at = Moment()
 
 
@@ -198,6 +204,11 @@ class RunDetail(Run):
 
 class RunResult(RunDetail):
     """A run, after a verb. Only the required fields are there for a user who may not read it."""
+
+    short_of_people = ListField(
+        child=CharField(),
+        help_text="After an edit or a fork: the paths of the reviews that bar you, and that too few others can answer.",
+    )
 
     def get_fields(self) -> dict[str, Any]:
         return _requiring_only(RunReceipt, super().get_fields())

@@ -6,11 +6,14 @@ from uuid import UUID
 
 from django.utils.translation import gettext as _
 
+from agentflow.graph.review import Review
 from agentflow.models import audience, links
+from agentflow.models.family import Family
 from agentflow.models.pending import PendingResponse
+from agentflow.models.run import Run
 
 Shortage = Literal["", "nobody", "too_few", "no_link"]
-_RECOUNTED = 25
+_RECOUNTED, _MOST_COUNTED = 25, 10
 
 
 def of(pending: PendingResponse) -> Shortage:
@@ -26,6 +29,27 @@ def if_asked_again(pending: PendingResponse, root: UUID) -> Shortage:
     again = PendingResponse.objects.defer("shown").get(pk=pending.pk)
     again.root_id = root
     return _among(again, pending._terms.quorum, afresh=True)
+
+
+def after_editing(run: Run, family: Family) -> tuple[list[str], list[str]]:
+    """The paths of the reviews, open or ahead, that bar whoever has edited or forked it, and of those left short.
+
+    An editor is barred in the whole tree. A step's own `ctx.ask` is known only once some run has been asked it.
+    """
+    ahead = family.ahead(run.root_id)
+    strict = PendingResponse.objects.filter(root__in=family.roots, allow_starter=False, path__in=ahead)
+    strict = strict.exclude(audience="application").defer("shown", "description").order_by("-pk")
+    coded = {path: node.review for path, node in ahead.items() if isinstance(node.review, Review)}
+    barred = {path for path, review in coded.items() if not review.allow_starter and review.assign is not False}
+    barred |= set(strict.order_by().values_list("path", flat=True).distinct())
+    short = {
+        one.path for one in strict.filter(root=run.root_id, status="open", was_short=True)[:_MOST_COUNTED] if of(one)
+    }
+    for path in sorted(barred - short)[:_MOST_COUNTED]:
+        last = strict.filter(path=path).first()
+        if last and if_asked_again(last, run.root_id) in ("nobody", "too_few"):
+            short.add(path)
+    return sorted(barred), sorted(short)
 
 
 def _among(pending: PendingResponse, needed: int, *, afresh: bool) -> Shortage:

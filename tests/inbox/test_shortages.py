@@ -7,6 +7,7 @@ import pytest
 from agentflow import Escalate, Guest, Review, reviews, runs, testing
 from tests.admin.flows import RUNS
 from tests.admin.test_travel import fork_url, preview
+from tests.api.helpers import EVERY_PERMISSION, Api
 from tests.inbox.flows import refunds
 from tests.inbox.reading import Page, read, typed
 from tests.inbox.test_review import question, url
@@ -196,3 +197,20 @@ def test_a_reassigned_draft_comes_back_to_its_new_holder(client, operator, manag
     testing.drain()
     assert url(run.pending.exclude(pk=first.pk).get()) in read(client, "/agentflow/inbox/").links()
     assert not reviews.waiting_for(manager)
+
+
+@pytest.mark.parametrize("verb", ["fork", "edit"])
+@pytest.mark.parametrize(("others", "short"), [(0, ["pay"]), (1, [])])
+def test_an_edit_or_a_fork_over_http_names_the_reviews_that_it_leaves_short(verb, others, short):
+    api = Api(UserFactory(permissions=EVERY_PERMISSION))
+    approvers = [api.user, *UserFactory.create_batch(others)]
+    run = question(assign=lambda: approvers, allow_starter=False).run
+    path, status = (f"checkpoints/{run.head_id}/fork/", 201) if verb == "fork" else (f"runs/{run.pk}/edit/", 200)
+    assert api.post(path, {"changes": {"amount": 5}}, status)["short_of_people"] == short
+
+
+@pytest.mark.parametrize(("amount", "shortage"), [(5000, "nobody"), (5, "")])
+def test_a_change_over_http_says_whether_anyone_is_left(manager, amount, shortage):
+    pending = question(assign=lambda amount: "cfo" if amount > 1000 else "managers")
+    sent = {"decision": "approve", "changes": {"amount": amount}}
+    assert Api(manager).post(f"pending/{pending.pk}/answer/", sent)["shortage"] == shortage

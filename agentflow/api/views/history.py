@@ -6,7 +6,7 @@ from rest_framework.response import Response
 from agentflow import access, runs
 from agentflow.api import inputs, outputs, paging, values
 from agentflow.api.base import Route, View, find
-from agentflow.api.views.runs import result, run_for
+from agentflow.api.views.runs import edited, run_for
 from agentflow.graph.registry import find_plan
 from agentflow.models import lineage
 from agentflow.models.planner import along_indexes
@@ -38,7 +38,7 @@ class Fork(View):
         checkpoint = find(access.checkpoints(request.user).defer("snapshot"), id)
         plan = find_plan(checkpoint.run.graph, checkpoint.run.scope)
         changes = values.typed(request, plan, self.given.get("changes"), present=checkpoint._plain_state)
-        return result(request, runs.fork(checkpoint, changes, by=request.user), 201)
+        return edited(request, runs.fork(checkpoint, changes, by=request.user), 201)
 
 
 class Tags(View):

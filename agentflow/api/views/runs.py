@@ -11,6 +11,8 @@ from agentflow.api.base import Route, View, find, require
 from agentflow.api.outputs import RunResult
 from agentflow.errors import Conflict
 from agentflow.graph.registry import find_plan
+from agentflow.models import shortage
+from agentflow.models.family import family_of
 from agentflow.models.planner import along_indexes
 
 _CHANGE = ("change_run",)
@@ -20,6 +22,14 @@ def result(request: Request, run: models.Run, status: int = 200) -> Response:
     """Being allowed to act on a run is no permission to read it."""
     readable = access.may(request.user, "view_run") and access.runs(request.user).filter(pk=run.pk).exists()
     return Response((RunResult if readable else outputs.RunReceipt)(run, context={"request": request}).data, status)
+
+
+def edited(request: Request, run: models.Run, status: int = 200) -> Response:
+    """Warns, as the admin's preview does, of the reviews that barring this user leaves with too few people."""
+    response = result(request, run, status)
+    if "state" in response.data:  # or else they may not read the run
+        response.data["short_of_people"] = shortage.after_editing(run, family_of(run.root))[1]
+    return response
 
 
 def run_for(request: Request, id: str) -> models.Run:
@@ -87,7 +97,8 @@ class Resume(View):
             update = _typed(request, pauses[0].run, update)
         elif not update:
             values.Uploads(request).check_used()
-        return result(request, runs.resume(run, update, by=request.user, step=self.given["step"]))
+        resumed = runs.resume(run, update, by=request.user, step=self.given["step"])
+        return edited(request, resumed) if update else result(request, resumed)
 
 
 class Retry(View):
@@ -118,7 +129,7 @@ class Edit(View):
         run = run_for(request, id)
         changes = _typed(request, run, self.given.get("changes"))
         goto, keep_key = self.given.get("goto"), self.given["keep_key"]
-        return result(request, runs.edit(run, changes, goto=goto, by=request.user, keep_key=keep_key))
+        return edited(request, runs.edit(run, changes, goto=goto, by=request.user, keep_key=keep_key))
 
 
 class Erase(View):
