@@ -29,7 +29,7 @@ def describe_each(questions: Sequence[PendingResponse], visible: Responses) -> d
     if not questions:
         return {}
     families = family.families({kin[one.root_id] for one in questions})
-    warnings = {}
+    warnings: dict[UUID, dict[str, Any]] = {}
     alike = {one.pk: families[kin[one.root_id]].counterparts(one.run_id) for one in questions}
     first, *others = (_likest(one, visible.filter(run__in=alike[one.pk])) for one in questions)
     approved = set(first.union(*others, all=True))
