@@ -11,7 +11,8 @@ from agentflow.display.values import moment
 from agentflow.errors import InvalidAnswer
 from agentflow.graph.guest import Guest
 from agentflow.graph.registry import find_plan
-from agentflow.inbox import changes, question, undoing
+from agentflow.graph.secret import MASK
+from agentflow.inbox import changes, question, undoing, unsent
 from agentflow.inbox.fields import Picked, tidy
 from agentflow.inbox.forms import CommentForm, CustomAnswer, GeneratedAnswer, report
 from agentflow.models import PendingResponse, masking
@@ -62,7 +63,7 @@ class AnswerForms:
             text = field.data.text if isinstance(field.data, Picked) else field.data
             initial = "" if is_blind or field.initial is None else str(field.initial)
             if isinstance(text, str) and tidy(text) != tidy(initial):
-                found.append((field.label, text))
+                found.append((field.label, MASK if unsent.concealment(field) else text))
             found += [(field.label, str(upload.name)) for upload in self._files.getlist(field.html_name)]
         return found
 
@@ -76,7 +77,10 @@ def _editor(request: HttpRequest, pending: PendingResponse) -> GeneratedAnswer |
         return None
     values = masking.opened(pending._plain_values())  # only its reviewers get here
     if (asked := pending._as_coded()) and asked.form:
-        return CustomAnswer(request, plan.codec, asked.form, values)
+        custom = CustomAnswer(request, plan.codec, asked.form, values)
+        for name, field in custom.form.fields.items():
+            vars(field)["is_secret"] = name in plan.codec.secrets
+        return custom
     return GeneratedAnswer(request, plan.codec, terms.edit, values)
 
 

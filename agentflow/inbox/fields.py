@@ -47,7 +47,7 @@ class ValueField(forms.Field):
     """Cleans to a typed value, or to ABSENT if it says what it said when the page was drawn."""
 
     def __init__(self, request: HttpRequest, key: Key, plain: Any) -> None:
-        self.key, self._blank = key, ABSENT
+        self.key, self.is_secret, self._blank = key, key.is_secret, ABSENT
         schema, self.is_nullable = _unwrapped(key)
         self._read: Callable[[str], Any] = str
         self._identity: Callable[[Any], Any] = Decimal if schema.get("type") == "decimal" else dumps

@@ -1,17 +1,20 @@
 """The page for a form that could not be taken. It shows nothing but what was posted, since anyone may get it."""
 
+import re
 from typing import Any
 
+from django import forms
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 from django.utils.cache import add_never_cache_headers
 from django.utils.translation import gettext_lazy as _
 
 from agentflow.display import words
+from agentflow.graph.secret import MASK
 from agentflow.inbox import sites
 
 _DRAWN, _TOKEN = "drawn", "csrfmiddlewaretoken"
-_STATE = "value-"
+_STATE, _CONCEALED = "value-", "concealed-"
 _LABELS = {
     "comment": _("Comment"),
     "people": _("People"),
@@ -37,11 +40,25 @@ def uploads(request: HttpRequest) -> list[tuple[str, Any]]:
 
 
 def typed(request: HttpRequest) -> list[tuple[Any, str]]:
-    return [(label, text) for name, text in posted(request) if text.strip() and (label := _label(name))]
+    filled = [(name, text) for name, text in posted(request) if text.strip() and _label(name)]
+    return [(_label(name), MASK if _concealed_as(request, name) else text) for name, text in filled]
+
+
+def concealment(field: forms.BoundField) -> str:
+    """Either "password", "secret" or nothing. A form posts it beside the field, since this page knows no forms."""
+    if isinstance(field.field.widget, forms.PasswordInput):
+        return "password"
+    return "secret" if getattr(field.field, "is_secret", False) else ""
+
+
+def _concealed_as(request: HttpRequest, name: str) -> str:
+    whole = re.sub(r"_\d+$", "", name)  # a MultiWidget numbers its parts
+    return request.POST.get(_CONCEALED + name) or request.POST.get(_CONCEALED + whole, "")
 
 
 def page(request: HttpRequest, why: str, login_url: str = "") -> HttpResponse:
     """`why` is "signed_out", "new_session" or "no_access"; or, of an earlier sending, "done" or "unknown"."""
+    passwords = [name for name, text in posted(request) if text and _concealed_as(request, name) == "password"]
     context = {
         "af_base": "agentflow/standalone.html",
         "messages": [],
@@ -52,7 +69,8 @@ def page(request: HttpRequest, why: str, login_url: str = "") -> HttpResponse:
         "login_url": login_url,
         "here": request.get_full_path(),
         "home": sites.link("agentflow:inbox"),
-        "fields": [(_DRAWN, drawn(request)), *posted(request)],
+        "fields": [(_DRAWN, drawn(request)), *(one for one in posted(request) if one[0] not in passwords)],
+        "passwords": [(name, _label(name)) for name in passwords],
         "typed": [*_decision(request), *typed(request)],
         "uploads": [(name, upload.name) for name, upload in uploads(request)],
     }

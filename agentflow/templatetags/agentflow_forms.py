@@ -1,7 +1,10 @@
 from django import forms, template
 from django.utils.safestring import SafeString
 
+from agentflow.inbox import unsent
+
 register = template.Library()
+register.filter(unsent.concealment)
 
 
 @register.filter
