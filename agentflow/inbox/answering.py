@@ -115,7 +115,12 @@ def standing_answer(pending: PendingResponse, who: Any) -> Decision | None:
 
 
 def confirmation(pending: PendingResponse, made: Decision, *, is_another: bool) -> str:
-    """It quotes nothing of the review, since a guest's link shows nothing once they have answered."""
+    """It quotes only the guest's own answer, since their link shows nothing of the review once they have answered."""
+    said = (changes.own_numbers(pending, made), _choice(pending, made, is_another=is_another))
+    return ". ".join(filter(None, said))
+
+
+def _choice(pending: PendingResponse, made: Decision, *, is_another: bool) -> str:
     if is_another:
         text = _("You chose “%(what)s” on %(when)s, and that answer stands. Sending another changed nothing.")
     else:
@@ -125,6 +130,6 @@ def confirmation(pending: PendingResponse, made: Decision, *, is_another: bool) 
 
 
 def already_said(pending: PendingResponse, made: Decision) -> str:
-    text = confirmation(pending, made, is_another=True)
+    text = _choice(pending, made, is_another=True)
     headline = changes.headline(pending, pending._plain_values(), made._plain_changes())
     return text if headline == pending.title else f"{headline}. {text}"

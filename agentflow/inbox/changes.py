@@ -60,6 +60,12 @@ def headline(pending: PendingResponse, before: Mapping[str, Any], after: Mapping
     return _("%(changes)s, asked as “%(title)s”") % {"changes": listed, "title": pending.title}
 
 
+def own_numbers(pending: PendingResponse, made: Decision) -> str:
+    """The numbers that this answer gave, and nothing of what it was asked."""
+    after = made._plain_changes()
+    return "; ".join(filter(None, (_said(pending, name, {}, after) for name in public(after))))
+
+
 def _said(pending: PendingResponse, name: str, before: Mapping[str, Any], after: Mapping[str, Any]) -> str:
     """Secrets are only named, since a confirmation may travel in a cookie."""
     plan, facts = find_plan(pending.run.graph, pending.run.scope), {"name": words.label(name)}

@@ -7,7 +7,7 @@ from typing import TypedDict
 import pytest
 from django.contrib.auth.models import Group
 
-from agentflow import END, START, Graph, Ref, Review, Secret, register, reviews, runs
+from agentflow import END, START, Graph, Guest, Ref, Review, Secret, register, reviews, runs
 from agentflow.errors import InvalidAnswer
 from agentflow.models import Run
 from tests.inbox.flows import Refund, ask, asking, refunds
@@ -145,3 +145,9 @@ def test_the_inbox_says_when_no_worker_would_carry_out_a_decision(client, manage
     assert "Work is not being taken" not in read(client, INBOX).text()
     Run.objects.update(due=time.time() - 3600)
     assert "Work is not being taken" in read(client, INBOX).text()
+
+
+def test_a_guest_is_told_what_they_approved(client, db):
+    pending, _ = refund(assign=(guest := Guest("ann@example.com")))
+    page = answer(client, reviews.link(pending, guest), {"amount": "500"})
+    assert "Your answer is recorded Amount 500. You chose “Approve”" in page.text() and "840" not in page.text()
