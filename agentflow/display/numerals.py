@@ -27,8 +27,9 @@ def editable(value: Number) -> str:
 
 def read(text: str, present: Number | None = None, *, is_whole: bool = False) -> Decimal:
     """`present` is the value that the text would replace. Raises ValidationError."""
+    is_marked = any(one.isdigit() and not one.isdecimal() for one in text)  # NFKC would make 102 of ten squared
     text = unicodedata.normalize("NFKC", text).replace("\u2212", "-").strip()
-    if (number := _parsed(text)) is None:
+    if is_marked or (number := _parsed(text)) is None:
         example = words.number(1250 if is_whole else Decimal("1250.50"))
         raise ValidationError(_("Enter a number such as %s, with no currency sign.") % example)
     if found := _TWO_WAYS.fullmatch(text):

@@ -216,3 +216,9 @@ def test_choices_are_shown_in_words_and_amounts_evenly(client, manager):
     assert read(client, f"/agentflow/inbox/{pending.pk}/").text("af-details") == (
         "Details Way By sea Speed Next day Code by_sea Parcels Way Price By air 1,200.00 By air 3.50"
     )
+
+
+@pytest.mark.parametrize("text", ["10²", "500¹", "①②"])
+def test_a_power_or_a_footnote_mark_is_no_digit(text):
+    with pytest.raises(ValidationError, match="Enter a number"):
+        numerals.read(text)
