@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from django.apps import apps
 from django.utils.text import slugify
 
 from agentflow import reviews
@@ -117,6 +118,13 @@ def test_the_inbox_and_the_guests_pages(site, page, audit, settings):
     assert page.goto(f"{inbox}{office.ids['run']}/").status == 404
     audit("not yours")
 
+    page.goto(f"{inbox}{buy().pending.get().pk}/")
+    page.get_by_label("Comment").fill("Agreed by phone")
+    page.context.clear_cookies()
+    press(page, "Approve")
+    assert page.locator("h1").inner_text() == "Nothing was recorded"
+    audit("unsent")
+
     page.context.clear_cookies()
     referrers = []
     page.on("request", lambda request: referrers.append(request.headers.get("referer", "")))
@@ -146,7 +154,27 @@ def test_the_admins_pages(site, page, audit, settings):
     press(page, "Erase for good")
     assert "This run was erased" in page.locator("#af-erased").inner_text()
     audit("erased", OURS_IN_THE_ADMIN)
+    page.goto(f"{site}/admin/agentflow/run/")
+    page.locator("#action-toggle").check()
+    page.locator("select[name=action]").select_option("cancel")
+    page.locator("button[name=index]").click()
+    page.locator("#af-chosen").wait_for()
+    audit("bulk", OURS_IN_THE_ADMIN)
     settings.ROOT_URLCONF = "tests.admin.row_urls"
     assert page.goto(f"{site}/office/bank/account/{account.pk}/change/").ok
     audit("row", OURS_IN_THE_ADMIN)
+    assert not audit.findings, "\n".join(audit.findings)
+
+
+def test_the_demos_pages(site, page, audit):
+    page.goto(f"{site}/login/")
+    audit("demo login")
+    sign_in(page, site, SuperuserFactory())
+    assert page.goto(f"{site}/purchases/").ok
+    page.locator("form:has([name=quote])").evaluate("form => { form.noValidate = true; form.requestSubmit(); }")
+    page.locator(".errorlist").first.wait_for()
+    audit("demo purchases")
+    if apps.is_installed("project.support"):
+        assert page.goto(f"{site}/support/").ok
+        audit("demo support")
     assert not audit.findings, "\n".join(audit.findings)
