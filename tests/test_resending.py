@@ -282,3 +282,20 @@ def test_removing_a_run_blanks_its_own_receipts_and_no_others(office, remove):
     remove(runs.advance(pending.run))
     assert "987654321" not in str(every_row()["Receipt"])
     assert told(kept.send(follow=True))[:-1] == first
+
+
+@pytest.mark.parametrize("other", [{"value-amount": "7"}, {"decision": "reject"}, {"comment": ""}])
+def test_a_repeat_with_other_values_is_not_taken_for_the_first(office, other):
+    form = Sending(office, "approve")
+    form.send(follow=True)
+    form.fields |= other
+    response = form.send()
+    assert response.status_code == 409 and "that answer stands" in Page(response).text()
+
+
+def test_someone_elses_repeat_is_not_told_the_confirmation(office):
+    form = Sending(office, "approve")
+    [confirmation] = told(form.send(follow=True))
+    form.client.force_login(UserFactory())
+    response = form.send()
+    assert "This was already recorded" in Page(response).text() and confirmation not in Page(response).text("main")
