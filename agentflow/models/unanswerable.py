@@ -6,7 +6,20 @@ from typing import Any
 from uuid import UUID
 
 from django.db import connections, transaction
-from django.db.models import BooleanField, Case, Count, Exists, ExpressionWrapper, F, Max, OuterRef, Q, QuerySet, When
+from django.db.models import (
+    BooleanField,
+    Case,
+    Count,
+    Exists,
+    ExpressionWrapper,
+    F,
+    Max,
+    OuterRef,
+    Q,
+    QuerySet,
+    Subquery,
+    When,
+)
 from django.db.models.lookups import Exact, IsNull
 
 from agentflow.models import audience
@@ -15,6 +28,7 @@ from agentflow.models.base import alias
 from agentflow.models.decision import Decision
 from agentflow.models.editor import Editor
 from agentflow.models.pending import PendingResponse
+from agentflow.models.planner import looked_up
 
 _MOST_PARAMETERS = 10_000
 
@@ -33,9 +47,10 @@ def unanswerable(viewer: Any, limit: int, **only: Any) -> list[tuple[UUID, str]]
 def _most_ruled_out(asked: QuerySet[PendingResponse]) -> int:
     """No question rules out more people than this, as its starter, its editors and those who have decided it."""
     editors = Editor.objects.filter(root__in=asked.values("root")).values("root")
-    deciders = Decision.objects.filter(pending__in=asked.values("pk")).values("pending")
-    counted = editors.annotate(people=Count("user", distinct=True)), deciders.annotate(people=Count("pk"))
-    return 1 + sum(rows.aggregate(most=Max("people", default=0))["most"] for rows in counted)
+    deciders = Decision.objects.filter(pending=OuterRef("pk")).values("pending").annotate(people=Count("pk"))
+    most_editors = editors.annotate(people=Count("user", distinct=True)).aggregate(most=Max("people", default=0))
+    most_deciders = asked.aggregate(most=Max(Subquery(deciders.values("people")), default=0))
+    return int(1 + most_editors["most"] + most_deciders["most"])
 
 
 def _ways_to_an_answer(asked: QuerySet[PendingResponse]) -> Iterator[Q | Exists]:
@@ -56,7 +71,8 @@ def _ways_to_an_answer(asked: QuerySet[PendingResponse]) -> Iterator[Q | Exists]
         sizes = members.values("groups__name").annotate(people=Count("pk", distinct=True))
         # Fetched now, or PostgreSQL may count the members again for each question.
         large = list(sizes.filter(people__gt=most_ruled_out).values_list("groups__name", flat=True)[:_MOST_PARAMETERS])
-        yield Exists(assignees.filter(pending=OuterRef("pk"), group__in=large))
+        is_large = Case(When(group__in=large, then=True), default=False)  # or it could start from the group's history
+        yield looked_up(assignees.filter(is_large, pending=OuterRef("pk")))
     yield _any_free(assignees.filter(pending=OuterRef("pk"), user__in=active.values("pk")), "user")
     yield Exists(audience.able_guests().filter(pending=OuterRef("pk")))
     if has_groups:
