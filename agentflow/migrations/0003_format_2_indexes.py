@@ -2,10 +2,9 @@
 
 from typing import Any
 
+import django.db.models.expressions
 import django.db.models.functions.text
 from django.db import migrations, models
-
-_UNRELEASED = models.expressions.RawSQL("NOT released", (), models.BooleanField())
 
 
 def _online(schema_editor: Any) -> dict[str, bool]:
@@ -33,7 +32,9 @@ class RemoveIndex(migrations.RemoveIndex):
 
 class Migration(migrations.Migration):
     atomic = False
-    dependencies = [("agentflow", "0002_format_2")]
+    dependencies = [
+        ("agentflow", "0002_format_2"),
+    ]
 
     operations = [
         AddIndex(
@@ -59,6 +60,30 @@ class Migration(migrations.Migration):
             index=models.Index(fields=["graph", "closed_at", "id"], name="agentflow_response_closed_in"),
         ),
         AddIndex(
+            model_name="pendingresponse",
+            index=models.Index(condition=models.Q(("stays", True)), fields=["run"], name="agentflow_response_stays"),
+        ),
+        AddIndex(
+            model_name="pendingresponse",
+            index=models.Index(
+                condition=models.Q(("was_short", True)), fields=["status", "id"], name="agentflow_response_short"
+            ),
+        ),
+        AddIndex(
+            model_name="run",
+            index=models.Index(
+                condition=models.Q(("due__isnull", False)), fields=["queue", "turn", "due"], name="agentflow_run_turn"
+            ),
+        ),
+        AddIndex(
+            model_name="run",
+            index=models.Index(
+                condition=models.Q(("due__isnull", True), ("wait", "limit")),
+                fields=["wait_key", "turn", "in_line_since"],
+                name="agentflow_run_in_line",
+            ),
+        ),
+        AddIndex(
             model_name="run",
             index=models.Index(
                 condition=models.Q(("parent__isnull", True)), fields=["thread", "id"], name="agentflow_run_by_thread"
@@ -80,7 +105,7 @@ class Migration(migrations.Migration):
             model_name="run",
             index=models.Index(
                 condition=models.Q(
-                    _UNRELEASED,
+                    django.db.models.expressions.RawSQL("NOT released", (), models.BooleanField()),
                     ("parent__isnull", True),
                     ("status__in", ("queued", "running", "waiting", "blocked", "failed")),
                 ),
@@ -91,7 +116,11 @@ class Migration(migrations.Migration):
         AddIndex(
             model_name="run",
             index=models.Index(
-                condition=models.Q(_UNRELEASED, ("ended_at__isnull", False), ("parent__isnull", True)),
+                condition=models.Q(
+                    django.db.models.expressions.RawSQL("NOT released", (), models.BooleanField()),
+                    ("ended_at__isnull", False),
+                    ("parent__isnull", True),
+                ),
                 fields=["thread", "graph", "status", "ended_at", "id"],
                 name="agentflow_run_memory",
             ),
@@ -100,7 +129,7 @@ class Migration(migrations.Migration):
             model_name="run",
             index=models.Index(
                 condition=models.Q(
-                    _UNRELEASED,
+                    django.db.models.expressions.RawSQL("NOT released", (), models.BooleanField()),
                     ("depth", 0),
                     ("status__in", ("queued", "running", "waiting", "blocked", "failed", "completed")),
                 ),
@@ -142,19 +171,5 @@ class Migration(migrations.Migration):
         RemoveIndex(
             model_name="run",
             name="agentflow_run_thread",
-        ),
-        AddIndex(
-            model_name="run",
-            index=models.Index(
-                condition=models.Q(("due__isnull", False)), fields=["queue", "turn", "due"], name="agentflow_run_turn"
-            ),
-        ),
-        AddIndex(
-            model_name="run",
-            index=models.Index(
-                condition=models.Q(("due__isnull", True), ("wait", "limit")),
-                fields=["wait_key", "turn", "in_line_since"],
-                name="agentflow_run_in_line",
-            ),
         ),
     ]
