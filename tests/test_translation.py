@@ -6,6 +6,7 @@ import re
 import shutil
 
 import pytest
+from django.utils import translation
 
 from scripts import translations
 from tests.conftest import missing
@@ -33,3 +34,10 @@ def test_the_compiled_catalogue_is_current():
     shipped, fresh = CATALOGUE.with_suffix(".mo").read_bytes(), translations.compiled(CATALOGUE)
     one, other = (gettext.GNUTranslations(io.BytesIO(data))._catalog | {"": ""} for data in (shipped, fresh))
     assert one == other and one["Approve"] == "Genehmigen"
+
+
+def test_no_catalogue_of_djangos_translates_a_message_otherwise():
+    """The admin's comes first in most projects. A message that clashes with it needs a context."""
+    ours = gettext.GNUTranslations(io.BytesIO(CATALOGUE.with_suffix(".mo").read_bytes()))._catalog
+    with translation.override("de"):
+        assert [key for key in ours if key and isinstance(key, str) and translation.gettext(key) != ours[key]] == []

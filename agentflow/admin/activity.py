@@ -18,6 +18,7 @@ from agentflow.graph.terms import Terms
 from agentflow.inbox import question
 from agentflow.inbox.showing import Shower, public
 from agentflow.models import Checkpoint, Run, shortage
+from agentflow.models.decision import Decision
 from agentflow.models.event import EMITTED, Event
 from agentflow.models.message import Delivery
 
@@ -53,6 +54,7 @@ def _logged(story: Story, shower: Shower, most: int) -> list[Happening]:
     """What steps emit is read apart, so that no flood of it can hide an act."""
     log = Event.objects.filter(root=story.run.pk)
     events = _read(log.exclude(kind__in=EMITTED), most) + _read(log.filter(kind__in=EMITTED), _MOST_EMITTED)
+    _add_changed_keys([data for event, data in events if event.kind == "answered"])
     happenings: list[Happening] = []
     streams: dict[tuple[Any, ...], Happening] = {}
     for event, data in sorted(events, key=lambda pair: -pair[0].seq):
@@ -72,6 +74,14 @@ def _logged(story: Story, shower: Shower, most: int) -> list[Happening]:
         if text := "".join(reversed(happening.pieces)):
             happening.text = text if len(text) <= _MOST_TEXT else f"…{text[-_MOST_TEXT:]}"
     return happenings
+
+
+def _add_changed_keys(answers: list[dict[str, Any]]) -> None:
+    """Without them, an approval would read as one of the values that the title was asked with."""
+    decisions = Decision.objects.filter(pending__in=[data["pending"] for data in answers if "pending" in data])
+    changed = {(str(one.pending_id), one.username): public(one._plain_changes()) for one in decisions}
+    for data in answers:
+        data["keys"] = changed.get((data.get("pending", ""), data.get("by") or ""), [])
 
 
 def _milestones(story: Story, most: int) -> Iterator[Happening]:
@@ -128,7 +138,8 @@ def _sentence(event: Event, data: dict[str, Any]) -> str:
     if event.kind == "waiting":
         return f"{_waiting(data)} {shortage.in_words(data['shortage'])}" if "shortage" in data else _waiting(data)
     if event.kind == "answered":
-        return question.verdict(Terms(), data.get("decision", ""))["text"]
+        verdict, keys = question.verdict(Terms(), data.get("decision", ""))["text"], ", ".join(data["keys"])
+        return _("%(verdict)s, having changed %(keys)s") % {"verdict": verdict, "keys": keys} if keys else verdict
     if event.kind == "edited":
         keys = ", ".join(public(data.get("keys", ())))
         edited = _("Upgraded to a new version") if "upgrade" in data else _("Edited %s") % keys if keys else _("Edited")

@@ -91,13 +91,18 @@ def _name(run: Run) -> str:
 
 
 def _left_alone(run: Run) -> str:
-    """It says who has retried or cancelled it, since that may have been the user's own first click."""
+    """It says who last acted on it, since that may have been the user's own first click."""
     status = _("Undoing") if run.phase == UNDO else run.get_status_display()
     if run.status == "failed" and run.released:
         status = _("Failed and released")
     said = _("“%(name)s” is left alone. Its status is now: %(status)s.") % {"name": _name(run), "status": status}
-    acts = Event.objects.filter(root=run.pk, kind__in=("resumed", "cancelled", "undoing"), by__isnull=False)
+    sentences = {
+        "resumed": _("%s has retried it."),
+        "edited": _("%s has edited it."),
+        "released": _("%s has released it."),
+        **dict.fromkeys(("cancelled", "undoing"), _("%s has cancelled it.")),
+    }
+    acts = Event.objects.filter(root=run.pk, kind__in=sentences, by__isnull=False)
     if not (last := acts.order_by("-seq").first()) or not (by := last.data.get("by")) or "pending" in last.data:
         return said
-    act = _("%s has retried it.") if last.kind == "resumed" else _("%s has cancelled it.")
-    return f"{said} {act % by}"
+    return f"{said} {sentences[last.kind] % by}"

@@ -71,6 +71,7 @@ def edit(request: HttpRequest, pk: UUID) -> HttpResponse:
         return previews.edit(run, changes, request.user, attempted, goto, afresh=afresh)
 
     page = {"title": _("Edit state"), "is_edit": True, "root": run.root, "edited": run, "attempted": attempted}
+    page["is_asking"] = run.pending.exclude(kind="interrupt").exists()
     return _form_page(request, base, options, attempt, page)
 
 

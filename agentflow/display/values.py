@@ -14,7 +14,7 @@ from django.utils import formats, timezone
 from django.utils.html import escape, format_html
 from django.utils.safestring import SafeString, mark_safe
 from django.utils.translation import gettext as _
-from django.utils.translation import ngettext
+from django.utils.translation import ngettext, pgettext
 from pydantic import BaseModel
 
 from agentflow.display import diff, words
@@ -71,7 +71,7 @@ class Painter:
             return self.paint(words.choice(value), depth)
         fields = _fields(value)
         if value is None or fields == {} or (isinstance(value, (str, *_LISTS)) and not value):
-            return _quiet(_("None") if value is None else _("Empty"))
+            return _quiet(pgettext("no value", "None") if value is None else _("Empty"))
         if isinstance(value, Decimal):
             return format_html('<span class="af-number">{}</span>', scalar(value, places))
         if depth < _DEEPEST and fields is not None:

@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 from uuid import UUID
 
 from django.contrib.auth import get_user_model
-from django.core.exceptions import PermissionDenied, ValidationError
+from django.core.exceptions import PermissionDenied
 from django.core.paginator import Paginator
 from django.db.models import F, OuterRef, Q, QuerySet, Window
 from django.db.models.functions import Coalesce, RowNumber
@@ -20,7 +20,7 @@ from django.utils.translation import gettext as _
 from django.views.decorators.http import require_safe
 
 from agentflow import access
-from agentflow.display import numerals, words
+from agentflow.display import words
 from agentflow.graph.registry import GRAPHS
 from agentflow.graph.terms import Terms
 from agentflow.inbox import changes, frame, question, searching, workers
@@ -67,9 +67,7 @@ def _matching(chosen: dict[str, str], tab: str = "waiting") -> Q:
 
 
 def _in_decision(word: str) -> Q:
-    said = searching.matching(word, "username", "comment") | Q(changed__icontains=word)
-    with suppress(ValidationError):
-        said |= Q(changed__contains=f"{numerals.read(word).normalize():f}"[:200])
+    said = searching.matching(word, "username", "comment") | searching.changed_to(word)
     verdicts = [
         name for name in ("approve", "reject") if word.lower() in question.verdict(Terms(), name)["text"].lower()
     ]

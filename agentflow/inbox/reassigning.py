@@ -18,7 +18,7 @@ from agentflow import access
 from agentflow.conf import setting
 from agentflow.errors import Conflict, InvalidAnswer, InvalidState, NotAllowed
 from agentflow.graph.guest import Guest
-from agentflow.inbox import frame, question, sites
+from agentflow.inbox import changes, frame, question, sites
 from agentflow.inbox.fields import tidy
 
 _MOST_SUGGESTIONS = 200
@@ -99,7 +99,9 @@ class ReassignForm(forms.Form):
 def reassign(request: HttpRequest, pk: UUID) -> HttpResponse:
     user, is_operator = request.user, access.may(request.user, "change_pendingresponse")
     pending = get_object_or_404(access.reassignable(user), pk=pk)
-    name = pending.title if question.readable(user).filter(pk=pk).exists() else question.nameless(pending)
+    readable = question.readable(user)
+    may_read = readable.filter(pk=pk).exists()
+    name = changes.headlines([pending], readable)[pk] if may_read else question.nameless(pending)
     if not is_operator and not pending.delegate:
         raise PermissionDenied
     form = ReassignForm(
@@ -119,7 +121,9 @@ def reassign(request: HttpRequest, pk: UUID) -> HttpResponse:
             form.data = request.POST.copy()
             form.data["assignment"] = pending.assignment  # now that they have been told, sending it again is meant
         else:
-            messages.success(request, _("Reassigned: %s") % name, fail_silently=True)
+            people = question.names(user, list(question.current_assignees().filter(pending=handed)))
+            done = _("Reassigned to %(people)s: %(title)s") % {"people": people, "title": name}
+            messages.success(request, done, fail_silently=True)
             if shortage := question.shortage(handed):
                 messages.warning(request, shortage, fail_silently=True)
             return redirect("agentflow:inbox")
@@ -130,6 +134,7 @@ def reassign(request: HttpRequest, pk: UUID) -> HttpResponse:
         "form": form,
         "why": question.who_decides(user, pending),
         "read_url": sites.admin_link(request, sites.site_for(request), pending),
+        "closing": question.closing(pending, list(pending.decisions.all())) if may_read else "",
         "holder": pending.claimed_by,
         "may_reassign": may_reassign,
     }

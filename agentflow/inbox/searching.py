@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 
+from django.core.exceptions import ValidationError
 from django.db.models import Q
 
-from agentflow.display import words
+from agentflow.display import numerals, words
 
 _MOST_WORDS = 10
 _AMOUNT = re.compile(r"(\d{4,20}|\d{1,3}(?:[,.]\d{3})+)([,.]\d{1,2})?")
@@ -27,6 +29,14 @@ def containing(field: str, word: str) -> Q:
     lookup = "contains" if word.lower() == word.upper() else "icontains"
     spelled = Q(*((f"{field}__{lookup}", one) for one in _spellings(word)), _connector=Q.OR)
     return ~Q(**{field: ""}) & spelled
+
+
+def changed_to(word: str) -> Q:
+    """For decisions whose changes hold the word, or the number that it is in the reader's language."""
+    found = Q(changed__icontains=word)
+    with suppress(ValidationError):
+        found |= Q(changed__contains=f"{numerals.read(word).normalize():f}"[:200])
+    return found
 
 
 def _spellings(word: str) -> list[str]:

@@ -283,3 +283,37 @@ def test_a_conversations_total_has_what_its_replies_leave_out(client, operator):
     graph.edge(START, "delegate", END)
     text = read(client, page_of(runs.invoke(register(graph)))).text("af-conversation")
     assert "these replies cost 0.20 In all, this run has spent 0.50" in text
+
+
+def test_a_lowered_payment_is_not_listed_or_logged_as_approved_in_full(client, operator):
+    run = runs.invoke(refunds(), {"amount": Decimal("840.00")})
+    reviews.answer(run.pending.get(), by=UserFactory(username="ann", groups=["managers"]), changes={"amount": 500})
+    for query in ({}, {"q": "500"}):
+        listed = read(client, "/admin/agentflow/pendingresponse/", **query).text("result_list")
+        assert "Amount 500.00 (was 840.00), asked as “Refund $840.00?” Refund Approved" in listed
+    assert ("Approved, having changed amount", "ann") in activity(client, run)
+
+
+def test_a_run_that_is_left_alone_is_told_by_its_last_act(client, operator):
+    run = runs.advance(runs.retry(runs.invoke(one_step(fail), thread="one"), by=operator))
+    runs.release(run, by=UserFactory(username="sam"))
+    page = select(client, "retry", run, runs.invoke(run.graph))
+    assert page.text("af-left").endswith("Failed and released. sam has released it.")
+
+
+def test_an_error_that_ends_a_sentence_keeps_one_full_stop_when_an_edit_moves_on(db):
+    def refuse():
+        raise ValueError("It is paid.")
+
+    run = runs.edit(runs.invoke(line("paying", pay=refuse, report=lambda: None)), None, goto="report")
+    assert run.reason.endswith("It is paid. An edit has moved it on to report")
+
+
+def test_the_edit_page_names_its_branch_and_speaks_of_a_question_only_if_one_is_open(client, operator):
+    def lede(run):
+        return read(client, f"{RUNS}{run.pk}/edit/").text()
+
+    assert "asked afresh" in lede(runs.invoke(refunds(), {"amount": 1}))
+    failed = runs.invoke(fanned(fail), {"items": [1]})
+    said = lede(Run.objects.get(parent=failed))
+    assert "to one branch of the run" in said and "asked afresh" not in said

@@ -33,10 +33,21 @@ def test_an_assignee_delegates_once_and_is_shown_no_directory(client, colleague)
     assert not page.all("option")
     assert "Groups" not in page.text()
     for _ in range(2):
-        assert "Reassigned: Refund $750?" in hand(client, pending, page, people="hana").text("main")
+        assert "Reassigned to hana: Refund $750?" in hand(client, pending, page, people="hana").text("main")
     assert "hana" not in hand(client, pending, page, people="carl").fields["people"]
     assert (list(reviews.waiting_for(heir)), list(reviews.waiting_for(colleague))) == ([pending], [])
     assert "You cannot hand this on now." in read(client, f"{url(pending)}reassign/").text()
+
+
+def test_the_page_of_a_closed_review_says_who_decided_it_and_what(client, operator, colleague):
+    pending = question()
+    reviews.answer(pending, by=colleague, changes={"amount": 500})
+    text = read(client, f"{url(pending)}reassign/").text()
+    assert "Amount 500 (was 750), asked as “Refund $750?”" in text
+    assert "You cannot hand this on now. carl chose “Approve” on" in text
+    client.force_login(UserFactory(permissions=["change_pendingresponse"]))
+    text = read(client, f"{url(pending)}reassign/").text()
+    assert "It is closed" in text and "carl" not in text and "500" not in text.replace(pending.pk.hex[-8:], "")
 
 
 def test_a_delegate_cannot_make_up_a_quorum_from_guests(client, manager):

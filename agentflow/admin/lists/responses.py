@@ -4,7 +4,7 @@ from typing import Any
 
 from django.contrib import admin, messages
 from django.core.exceptions import PermissionDenied
-from django.db.models import Q, QuerySet
+from django.db.models import Prefetch, Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, path
 from django.utils.translation import gettext_lazy as _
@@ -14,8 +14,8 @@ from agentflow.admin import exporting
 from agentflow.admin.common import find
 from agentflow.admin.lists.base import GraphFilter, ReadOnlyAdmin, badge, labelled, time_column
 from agentflow.display import words
-from agentflow.inbox import question, searching, sites
-from agentflow.models import PendingResponse
+from agentflow.inbox import changes, question, searching, sites
+from agentflow.models import PendingResponse, Run
 from agentflow.models.decision import Decision
 from agentflow.models.unanswerable import unanswerable
 
@@ -40,7 +40,7 @@ class UnanswerableFilter(admin.SimpleListFilter):
 
 
 class ResponseAdmin(ReadOnlyAdmin):
-    list_display = ("title", "workflow", "state", "closer", "asked", "closed", "due")
+    list_display = ("headline", "workflow", "state", "closer", "asked", "closed", "due")
     list_filter = ("status", "kind", GraphFilter, UnanswerableFilter)
     ordering = ("-id",)
     search_fields = ("title", "graph", "closed_by")
@@ -53,11 +53,20 @@ class ResponseAdmin(ReadOnlyAdmin):
     def get_queryset(self, request: HttpRequest) -> QuerySet[PendingResponse]:
         return access.responses(request.user).defer("shown")
 
+    def get_changelist_instance(self, request: HttpRequest) -> Any:
+        listing = super().get_changelist_instance(request)
+        whose = Prefetch("run", Run.objects.only("graph", "scope"))
+        listing.result_list = listing.result_list.prefetch_related(whose)
+        headlines = changes.headlines(listing.result_list, access.responses(request.user))
+        for pending in listing.result_list:
+            vars(pending)["headline"] = headlines[pending.pk]
+        return listing
+
     def _also_matching(self, word: str) -> Q:
         verdicts = [("approve", _("Approved")), ("reject", _("Rejected"))]
-        commented = Decision.objects.filter(searching.containing("comment", word)).values("pending")
+        said = Decision.objects.filter(searching.containing("comment", word) | searching.changed_to(word))
         shown = labelled("status", PendingResponse.Status.choices, word) | labelled("outcome", verdicts, word)
-        return shown | Q(pk__in=commented)
+        return shown | Q(pk__in=said.values("pending"))
 
     def get_urls(self) -> list[URLPattern]:
         download = self.admin_site.admin_view(exporting.download)
@@ -74,6 +83,10 @@ class ResponseAdmin(ReadOnlyAdmin):
         context = question.describe(request, pending, visible, [])
         context["review_url"] = sites.link("agentflow:review", pending.pk) if is_mine else ""
         return sites.render(request, "admin/agentflow/response.html", context)
+
+    @admin.display(description=_("title"))
+    def headline(self, pending: PendingResponse) -> str:
+        return str(vars(pending)["headline"])
 
     @admin.display(description=_("workflow"))
     def workflow(self, pending: PendingResponse) -> str:

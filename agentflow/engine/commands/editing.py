@@ -96,7 +96,7 @@ def edit(tree: Tree, run: Run, changes: Any, target: Target | None, *, keep_key:
     elif run.status not in (*ENDED, "failed"):
         parking.unpark(tree, run)
     elif has_moved:
-        tree.set(run, reason=run.reason.partition(_MOVED_ON)[0] + _MOVED_ON + _ahead(run))
+        tree.set(run, reason=run.reason.partition(_MOVED_ON)[0].removesuffix(".") + _MOVED_ON + _ahead(run))
 
 
 def _staying(visit: Visit, delta: Delta, *, keep_key: bool) -> dict[str, Any]:
