@@ -13,8 +13,9 @@ from agentflow.graph.guest import Guest
 from agentflow.graph.registry import find_plan
 from agentflow.graph.secret import MASK
 from agentflow.inbox import changes, question, undoing, unsent
-from agentflow.inbox.fields import Picked, tidy
+from agentflow.inbox.fields import tidy
 from agentflow.inbox.forms import CommentForm, CustomAnswer, GeneratedAnswer, report
+from agentflow.inbox.uploader import Picked
 from agentflow.models import PendingResponse, masking
 from agentflow.models.decision import Decision
 
