@@ -92,7 +92,7 @@ def fork(request: HttpRequest, pk: UUID, at: UUID) -> HttpResponse:
     def attempt(changes: dict[str, Any], chosen: dict[str, Any]) -> tuple[Run, Preview]:
         return previews.fork(source, point, changes, request.user, cancel=bool(chosen.get("cancel")))
 
-    page = {"title": _("Branch from here"), "root": source, "source_name": _called(source.fork_label)}
+    page = {"title": _("Fork from here"), "root": source, "source_name": _called(source.fork_label)}
     return _form_page(request, point, options, attempt, page)
 
 

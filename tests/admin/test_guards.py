@@ -52,7 +52,7 @@ def test_each_change_needs_its_own_permission(client, run):
     client.force_login(StaffFactory(permissions=["view_run"]))
     client.post(RUNS, {"action": "cancel", "_selected_action": run.pk, "confirmed": "yes"})
     page = read(client, page_of(run))
-    assert not any(map(page.has, ("af-cancel", "af-pause", "af-edit", "af-branch")))
+    assert not any(map(page.has, ("af-cancel", "af-pause", "af-edit", "af-fork-here")))
     assert Run.objects.get(pk=run.pk).status == "waiting"
 
 

@@ -186,7 +186,7 @@ def test_a_run_whose_graph_is_gone_is_drawn_as_it_was(client, operator):
     page = read(client, page_of(run))
     assert nodes(page, "af-node") == {"draft", "pay"}
     assert "Amount 7.50" in page.text("af-state")
-    assert not page.has("af-branch")
+    assert not page.has("af-fork-here")
     assert "no longer has this workflow" in Page(client.get(f"{RUNS}{run.pk}/edit/", follow=True)).text("main")
     assert "No longer in the code" in read(client, f"{RUNS}overview/", graph="refund").text()
 

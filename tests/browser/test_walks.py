@@ -66,7 +66,7 @@ def test_an_article_is_watched_revised_published_rewound_forked_and_compared(sit
 
     page.locator("#af-timeline").get_by_role("link", name="make_outline").click()
     expect(page.locator("#af-changes dt")).to_have_text("Outline")
-    follow(page, "Branch from here")
+    follow(page, "Fork from here")
     page.get_by_label("Tone").select_option("friendly")
     press(page, "Preview")
     expect(page.locator("#af-preview dt")).to_have_text("Tone")
