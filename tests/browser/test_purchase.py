@@ -13,6 +13,7 @@ from django.utils import timezone
 from playwright.sync_api import expect
 
 from agentflow import reviews, runs
+from agentflow.models.notice import Notice
 from agentflow.testing import drain
 from project.purchases import demo
 from project.purchases.asking import ask_for
@@ -57,7 +58,7 @@ def link_in_mail(site, settings, tmp_path, qcluster):
 
     settings.LOGIN_URL, settings.MEDIA_ROOT, settings.AGENTFLOW = "login", tmp_path, {"BASE_URL": site}
     with MailServer() as smtp:
-        workers = {**smtp.settings, "MEDIA_ROOT": str(tmp_path), "PURCHASE_REMINDER_SECONDS": 1}
+        workers = {**smtp.settings, "MEDIA_ROOT": str(tmp_path)}
         qcluster(agentflow=settings.AGENTFLOW, settings=workers)
         yield find
 
@@ -102,6 +103,9 @@ def test_a_purchase_goes_from_the_upload_to_the_suppliers_confirmation(site, pag
 
     # One buyer follows the request, and the other the reminder. Both press Claim.
     pat = phone(link_in_mail("pat@example.com", BUY), "pat")
+    # A reminder that falls due while the request is on its way is merged with it, so its time comes only now.
+    wait_until(lambda: not Notice.objects.filter(kind="requested").exists())
+    assert Notice.objects.filter(kind="reminder").update(due=0) == 1
     quinn = phone(link_in_mail("quinn@example.com", f"Reminder: {BUY}"), "quinn")
     press(pat, "Claim")
     look(pat, "claimed")

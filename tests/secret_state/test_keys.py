@@ -12,7 +12,7 @@ from django.core.management import CommandError, call_command
 from django.db import connection
 from django.urls import reverse
 
-from agentflow import Conflict, Retry, UnreadableSecret, Wait, checks, reviews, runs, upkeep
+from agentflow import Conflict, Retry, UnreadableSecret, Wait, conf_checks, reviews, runs, upkeep
 from agentflow.engine.commands import rekeying
 from agentflow.engine.state import loading
 from agentflow.graph.codec import dumps, loads
@@ -48,7 +48,7 @@ def test_keys_may_be_bytes_or_end_in_a_line_break(keys):
 
 
 def test_keys_need_the_extra(monkeypatch):
-    monkeypatch.setattr(checks, "find_spec", lambda name: None)
+    monkeypatch.setattr(conf_checks, "find_spec", lambda name: None)
     [error] = run_checks(tags=["agentflow"])
     assert error.hint == "Install django-agentflow[secrets]."
 
