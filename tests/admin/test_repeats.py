@@ -1,8 +1,10 @@
 """What a preview, and the reviewer's warning, say will happen again."""
 
+from datetime import timedelta
+
 import pytest
 
-from agentflow import END, START, Interrupt, Review, reviews, runs, testing
+from agentflow import END, START, Interrupt, Review, reviews, runs, testing, upkeep
 from agentflow.models import Checkpoint, Run
 from tests.admin.flows import RUNS, looping, mapping
 from tests.admin.test_travel import confirm, fork_url, preview
@@ -153,3 +155,12 @@ def test_branching_from_a_fork_names_the_run_that_is_cancelled_and_those_that_go
     assert page.text("af-going-on").startswith("The original goes on too. So")
     assert "Fork b has been cancelled." in read(client, confirm(client, url, page).url).text("main")
     assert list(Run.objects.order_by("pk").values_list("status", flat=True)) == ["waiting", "cancelled", "queued"]
+
+
+def test_prune_keeps_a_fork_that_has_paid_until_its_original_is_old_too(client, operator):
+    original = runs.invoke(refunds(), {"amount": 5})
+    decide(runs.advance(runs.fork(original.history()[0])))
+    assert sum(upkeep.prune(timedelta(0))) == 0
+    assert "Pay: has run once (fork b)" in warning(client, original.pending.get())
+    runs.cancel(original)
+    assert sum(upkeep.prune(timedelta(0))) == 2

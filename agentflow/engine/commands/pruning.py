@@ -1,17 +1,17 @@
-"""Deletes old, released runs, unless another run's history leads through them or a row of the host's needs them."""
+"""Deletes old, released runs, unless another run or a row of the host's needs them."""
 
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 from typing import Any
 from uuid import UUID
 
-from django.db.models import OuterRef, Q, Subquery
+from django.db.models import OuterRef, Q, QuerySet, Subquery
 from django.utils import timezone
 
 from agentflow.engine import db
 from agentflow.engine.state import files
 from agentflow.engine.tree import effects
-from agentflow.models import Checkpoint, PendingResponse, Run, Tag, references
+from agentflow.models import Checkpoint, PendingResponse, Run, Tag, family, references
 from agentflow.models.assignee import Assignee
 from agentflow.models.data_key import DataKey
 from agentflow.models.decision import Decision
@@ -64,6 +64,7 @@ def prune(before: datetime, keep_tags: int, *, dry_run: bool) -> Iterator[int]:
             batch = Run.objects.filter(pk__in=[row[1] for row in rows])
             free = set(batch.select_for_update(skip_locked=True).values_list("pk", flat=True))
             free -= _kept_tags(rows, keep_tags) | references.referred_to(TABLES, free)
+            free -= _with_recent_kin(batch, before)
             doomed = _unneeded([row[1] for row in rows if row[1] in free], spared)
             if dry_run:
                 spared |= {row[1] for row in rows if row[4] and row[1] in doomed}
@@ -91,6 +92,17 @@ def _unneeded(newest_first: list[UUID], gone: set[UUID]) -> list[UUID]:
         if heirs.get(pk, set()) <= doomed:
             doomed.add(pk)
     return list(doomed)
+
+
+def _with_recent_kin(batch: QuerySet[Run], before: datetime) -> set[UUID]:
+    """A fork's record is all that warns the rest of its family of what it has paid, so it stays until they are old."""
+    forks = list(batch.exclude(fork_label="a").only("graph", "thread"))
+    if not forks:
+        return set()
+    kin = family.kin(forks)
+    relatives = Run.objects.filter(pk__in=set().union(*kin.values()))
+    recent = set(relatives.exclude(released=True, ended_at__lt=before).values_list("pk", flat=True))
+    return {pk for pk, members in kin.items() if members & recent}
 
 
 def _kept_tags(rows: list[Any], count: int) -> set[UUID]:

@@ -2,7 +2,6 @@
 
 import re
 import time
-from datetime import timedelta
 
 import pytest
 from django.db import connection
@@ -225,10 +224,9 @@ def test_the_last_fork_to_give_up_undoes_what_they_share():
     assert undone() == ["b", "b", "a"]
 
 
-def test_what_a_completed_fork_built_on_stays_even_once_that_is_pruned():
+def test_what_a_completed_fork_built_on_stays_even_once_that_is_deleted():
     run = runs.invoke(flow(undoable("a"), ask()))
-    decide(runs.advance(runs.fork(after(run, "a"))))
-    assert sum(upkeep.prune(timedelta(0))) == 1
+    decide(runs.advance(runs.fork(after(run, "a")))).delete()
     assert (runs.cancel(run).status, undone()) == ("cancelled", [])
 
 

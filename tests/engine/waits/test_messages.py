@@ -226,10 +226,10 @@ def test_a_fork_from_an_upgrade_during_a_split_gets_its_branches_messages_again(
     assert fresh(run).status == runs.advance(runs.fork(upgrade)).status == "completed"
 
 
-def test_a_key_is_remembered_when_the_fork_that_got_it_has_been_pruned():
+def test_a_key_is_remembered_when_the_fork_that_got_it_has_been_deleted():
     run = runs.cancel(begin(flow(wait(), ask())))
     fork = runs.fork(run.head)
     send(idempotency_key="event")
     runs.cancel(fork), runs.fork(run.head)
-    assert sum(upkeep.prune(timedelta(0))) == 1
+    fork.delete()
     assert (send(idempotency_key="event"), Message.objects.count()) == (run, 1)
