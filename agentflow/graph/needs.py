@@ -4,6 +4,7 @@ from agentflow.graph.annotations import append
 from agentflow.graph.functions import parameters, signature
 from agentflow.graph.nodes import START, Exit, Node
 from agentflow.graph.plan import Plan
+from agentflow.graph.review import functions
 
 
 class Lack:
@@ -87,6 +88,12 @@ class _Unfilled(Lack):
         if node.kind == "step" and not self._asks_for(node):
             return not {self._key, "state"}.isdisjoint(parameters(node.action))
         return super().could_set(node)
+
+    def _through(self, node: Node) -> str:
+        """A review's functions run before it can ask for anything. Only its `check` comes after."""
+        early = [one for one in functions(node.review) if one is not node.review.check] if node.review else []
+        is_needed = any(parameters(function).get(self._key) for function in early)
+        return f"the review at {node.name!r}" if is_needed else super()._through(node)
 
     def _recovers(self, node: Node) -> bool:
         return False

@@ -32,6 +32,8 @@ def letters(first, second, **options):
         (lambda to: None, lambda tone: None, ["to", "tone"]),
         (lambda tone="plain": {"tone": tone}, lambda to, tone: None, ["to"]),
         (Review("Which tone?", edit=["tone"]), lambda to, tone, note: None, ["to"]),
+        (Review("Which tone?", edit=["tone"], when=lambda tone: True), lambda to: None, ["to", "tone"]),
+        (Review("Which tone?", edit=["tone"], quorum=lambda tone: 1), lambda to: None, ["to", "tone"]),
     ],
 )
 def test_inputs_that_the_run_must_have_are_required(client, operator, first, second, required):
