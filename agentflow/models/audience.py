@@ -6,7 +6,7 @@ which for a busy user or group are the whole history.
 
 import time
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from django.contrib.auth import get_user_model
@@ -199,10 +199,6 @@ def able(pending: PendingResponse, address: str = "") -> Iterator[Any]:
             yield one
 
 
-def able_users(pending: PendingResponse, *, afresh: bool) -> Iterator[Any]:
-    return (user for user in _in_batches(answerers(pending, afresh=afresh)) if _sees(user, pending))
-
-
 def operators(pending: PendingResponse) -> list[Any]:
     """The users who may reassign the question."""
     holders = permission_holders(REASSIGN)
@@ -217,16 +213,18 @@ def _in_batches(users: QuerySet[Any]) -> Iterator[Any]:
         yield from users.filter(pk__gt=batch[-1].pk).order_by("pk")
 
 
+def headcount(pending: PendingResponse, most: int, *, afresh: bool = False) -> tuple[int, int]:
+    """How many users are `able`, and how many guests beside them, counted no further than `most` in all."""
+    seeing = (user for user in _in_batches(answerers(pending, afresh=afresh)) if _sees(user, pending))
+    users = list(islice(seeing, most))
+    if len(users) == most:
+        return most, 0
+    guests = set(able_guests().filter(pending=pending).values_list("guest", flat=True)) - set(map(address_of, users))
+    return len(users), min(len(guests), most - len(users))
+
+
 def count_able(pending: PendingResponse, most: int) -> int:
-    """How many different people are `able`, counted no further than `most`."""
-    count, guests = 0, set()
-    for one in able(pending):
-        count += address_of(one) not in guests
-        if isinstance(one, Guest):
-            guests.add(one.email)
-        if count >= most:
-            break
-    return min(count, most)
+    return sum(headcount(pending, most))
 
 
 def _sees(user: Any, pending: PendingResponse) -> bool:

@@ -55,14 +55,10 @@ def after_editing(run: Run, family: Family) -> tuple[list[str], list[str]]:
 def _among(pending: PendingResponse, needed: int, *, afresh: bool) -> Shortage:
     if pending.audience == "application" or (pending.audience == "permission" and not audience.permission_holders()):
         return ""
-    users = list(islice(audience.able_users(pending, afresh=afresh), needed))
-    if len(users) == needed:
-        return ""
-    guests = audience.able_guests().filter(pending=pending).values_list("guest", flat=True)
-    people = len(users) + len(set(guests) - set(map(audience.address_of, users)))
-    if people < needed:
-        return "too_few" if people else "nobody"
-    return "" if links.site() else "no_link"
+    users, guests = audience.headcount(pending, needed, afresh=afresh)
+    if users + guests < needed:
+        return "too_few" if users or guests else "nobody"
+    return "no_link" if guests and not links.site() else ""
 
 
 def in_words(shortage: Shortage) -> str:
