@@ -164,7 +164,7 @@ def _sentence(event: Event, data: dict[str, Any]) -> str:
 def detour(edited: dict[str, Any]) -> str:
     """Where an edit led the run, if that was elsewhere."""
     if "skipped" in edited:
-        return _("Skipped %(skipped)s, and moved on to %(next)s") % edited
+        return _("Skipped %(skipped)s, and moved on to %(next)s") % {**edited, "skipped": ", ".join(edited["skipped"])}
     return _("Moved on to %(next)s") % edited if "next" in edited else ""
 
 

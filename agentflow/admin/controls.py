@@ -30,7 +30,7 @@ VERBS: dict[str, tuple[Callable[..., Run], Any]] = {
     "resume": (runs.resume, _("Resumed.")),
     "step": (partial(runs.resume, step=True), _("The run takes one step, then pauses again.")),
     "free": (runs._resume_past_breakpoints, _("Resumed. The run no longer stops at its breakpoints.")),
-    "retry": (runs.retry, _("Retrying from the step that failed.")),
+    "retry": (runs.retry, _("Retrying from where the run stands.")),
     "cancel": (runs.cancel, _("Cancelled.")),
     "release": (runs.release, _("Released. The thread is free.")),
 }

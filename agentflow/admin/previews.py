@@ -11,6 +11,7 @@ from agentflow.graph.nodes import END
 from agentflow.graph.plan import Plan
 from agentflow.inbox import undoing
 from agentflow.models import Checkpoint, Run, masking, shortage
+from agentflow.models.event import Event
 from agentflow.models.family import Repeat, family_of
 from agentflow.models.once_result import OnceResult
 from agentflow.models.run import ENDED, ENTER, JOIN, RETURN, UNDO, UNFINISHED
@@ -35,6 +36,7 @@ class Preview:
     """What cancelling the source undoes."""
     kept: str = ""
     """The attempted step, if it keeps its idempotency key."""
+    skipped: list[str] = field(default_factory=list)
 
     @property
     def seal(self) -> str:
@@ -64,7 +66,9 @@ def edit(
     head = edited.checkpoints.select_related("parent").get(pk=str(edited.head_id))
     next_steps = [] if edited.status in ENDED else [edited._path(name) for name in head.next or [END]]
     before = head.parent._plain_state() if head.parent else {}
-    return edited, Preview(before, head._plain_state(), next_steps, **_ahead(edited, kept), kept=kept)
+    logged = Event.objects.filter(root=run.root_id, kind="edited").latest("seq")
+    own: dict[str, Any] = {"kept": kept, "skipped": logged.data.get("skipped", [])}
+    return edited, Preview(before, head._plain_state(), next_steps, **_ahead(edited, kept), **own)
 
 
 def fork(source: Run, point: Checkpoint, changes: dict[str, Any], user: Any, *, cancel: bool) -> tuple[Run, Preview]:

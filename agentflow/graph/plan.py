@@ -156,6 +156,12 @@ class Plan:
                 ahead += (target for _, target in self.side_exits(node))
         return seen
 
+    def passed_over(self, first: str, target: str) -> list[str]:
+        """What a run leaves out by going from before `first` straight to `target`."""
+        near, later = self.reachable(first, stop=target) - {first}, self.reachable(target)
+        on_the_way = (name for name in self.nodes if name in near - later)
+        return [first, *(name for name in on_the_way if target == END or target in self.reachable(name))]
+
     def branch_nodes(self, split: Exit) -> set[str]:
         """The nodes between a split and its join."""
         return {name for first in split.targets.values() for name in self.reachable(first, stop=split.join)}

@@ -317,3 +317,17 @@ def test_the_edit_page_names_its_branch_and_speaks_of_a_question_only_if_one_is_
     failed = runs.invoke(fanned(fail), {"items": [1]})
     said = lede(Run.objects.get(parent=failed))
     assert "to one branch of the run" in said and "asked afresh" not in said
+
+
+@pytest.mark.parametrize(("goto", "skipped"), [("report", "pay tell"), (END, "pay tell report"), ("check", "pay")])
+def test_every_skipped_step_is_named_in_the_preview_and_the_history(client, operator, goto, skipped):
+    run = runs.invoke(line("paying", check=lambda: None, pay=fail, tell=lambda: None, report=lambda: None))
+    url = f"{RUNS}{run.pk}/edit/"
+    assert Page(client.post(url, read(client, url).fields | {"goto": goto})).text("af-skipped") == skipped
+    runs.edit(run, None, goto=goto)
+    assert f"Skipped {skipped.replace(' ', ', ')}, and moved on" in read(client, page_of(run)).text("af-timeline")
+
+
+def test_only_a_list_that_hides_something_offers_to_show_all(client, operator):
+    runs.invoke(line("paying", pay=fail))
+    assert ["Show all" in read(client, RUNS, **query).text() for query in ({}, {"q": "x"})] == [False, True]

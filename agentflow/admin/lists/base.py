@@ -88,6 +88,12 @@ class ReadOnlyAdmin(_ModelAdmin):
         page = {"title": capfirst(self.opts.verbose_name_plural), "is_nav_sidebar_enabled": False}
         return super().changelist_view(request, page | (extra_context or {}))
 
+    def get_changelist_instance(self, request: HttpRequest) -> Any:
+        found = super().get_changelist_instance(request)
+        if not found.get_filters_params() and not found.query:  # or the whole list would offer to "Show all"
+            found.full_result_count = found.result_count
+        return found
+
     def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> tuple[Any, bool]:
         if not (text := search_term.replace("\x00", "")[:200].strip()):
             return queryset, False

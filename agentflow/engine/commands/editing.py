@@ -14,6 +14,7 @@ from agentflow.engine.waits import parking, questions, upgrade
 from agentflow.errors import Conflict, InvalidState, _Misfit, _suggest
 from agentflow.graph.functions import on_callers_values
 from agentflow.graph.nodes import END, Target
+from agentflow.graph.registry import find_plan
 from agentflow.graph.state import Delta, State
 from agentflow.models import Run
 from agentflow.models.editor import Editor
@@ -33,7 +34,7 @@ def note_edit(tree: Tree, was: Run, run: Run, keys: list[str]) -> None:
     """Logs an edit, with what it made the run leave behind. `was` is a copy from before it."""
     data: dict[str, Any] = {"checkpoint": run.head_id, "keys": keys}
     if _has_moved(was, run):
-        data |= {"skipped": was._path(was.node)} if was.phase == ENTER and was.node != END else {}
+        data |= {"skipped": _skipped(was, run)} if was.phase == ENTER and was.node != END else {}
         data |= {"next": _ahead(run)}
     if was.visit != run.visit and (was.attempt or was._memo.cost != Memo.cost):
         data["dropped"] = {"path": was._path(was.node), "attempts": was.attempt, "cost": was._memo.cost}
@@ -43,6 +44,11 @@ def note_edit(tree: Tree, was: Run, run: Run, keys: list[str]) -> None:
 
 def _has_moved(was: Run, run: Run) -> bool:
     return (was.phase, was.node) != (run.phase, run.node)
+
+
+def _skipped(was: Run, run: Run) -> list[str]:
+    plan = find_plan(run.graph, run.scope) if run.phase == ENTER else None
+    return [was._path(name) for name in (plan.passed_over(was.node, run.node) if plan else [was.node])]
 
 
 def _ahead(run: Run) -> str:
