@@ -8,13 +8,14 @@ from threading import Barrier
 import pytest
 from django.contrib import admin
 from django.db import connection, connections, transaction
+from django.http import Http404
 from django.test import Client
 from django.urls import get_resolver, resolve
 from django.utils import timezone
 
 from agentflow import reviews, runs, upkeep
 from agentflow.admin.controls import VERBS
-from agentflow.inbox import posting
+from agentflow.inbox import listing, posting
 from agentflow.models import Run
 from agentflow.models.decision import Decision
 from agentflow.models.notice import Notice
@@ -154,7 +155,9 @@ def test_a_form_sent_signed_out_is_kept_through_signing_in_and_then_acts_once(of
         form.client.logout()
         response = form.send()
         page = Page(response)
-        assert "Nothing was recorded You were signed out" in page.text() and (TYPED in page.text()) == typed
+        assert form.fields["about"] and page.text("af-about") == form.fields["about"]
+        assert "Nothing was recorded" in page.text() and "You were signed out" in page.text()
+        assert (TYPED in page.text()) == typed
         assert ("Your decision Reject" in page.text()) == (name == "reject")
         assert "no-store" in response["Cache-Control"] and b"<b>" not in response.content
         assert SECRET in posted or SECRET.encode() not in response.content
@@ -169,9 +172,8 @@ def test_a_form_sent_signed_out_is_kept_through_signing_in_and_then_acts_once(of
 
         form.fields = page.fields
         assert form.send(follow=True).status_code == 200 and written() != before
-        if name != "together":
-            form.client.logout()
-            assert "This was already recorded" in Page(form.send()).text()
+        form.client.logout()
+        assert "This was already recorded" in Page(form.send()).text()
 
     each_form(office, check, but=["guest"])
 
@@ -299,3 +301,19 @@ def test_someone_elses_repeat_is_not_told_the_confirmation(office):
     form.client.force_login(UserFactory())
     response = form.send()
     assert "This was already recorded" in Page(response).text() and confirmation not in Page(response).text("main")
+
+
+def test_a_refusal_that_is_handed_back_still_rolls_back_an_atomic_request(office, monkeypatch):
+    def refuse(*_):
+        raise Http404
+
+    form, before = Sending(office, "approve"), written()
+    monkeypatch.setitem(connection.settings_dict, "ATOMIC_REQUESTS", True)
+    monkeypatch.setattr(listing, "next_after", refuse)
+    assert "Nothing was recorded" in Page(form.send()).text() and written() == before
+
+
+def test_reassigning_what_has_since_been_decided_says_who_decided(office):
+    form = Sending(office, "reassign")
+    reviews.answer(office.pending, "reject", by=office.people["assignee"], comment="No")
+    assert f"hand this on now. {office.people['assignee'].username} chose “Reject”" in Page(form.send()).text()

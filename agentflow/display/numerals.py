@@ -59,7 +59,8 @@ def _parsed(text: str) -> Decimal | None:
     for mark, separators in ((point, thousands), (".", "")):
         whole, _mark, fraction = digits.partition(mark)
         groups = re.split(f"[{re.escape(separators + _NEVER_DECIMAL)}]", whole)
-        if ("".join(groups) + fraction).isdecimal() and _are_thousands(groups):
+        is_one_way = len(set(re.findall(r"\D", whole))) <= 1  # of two kinds, the last is someone's decimal mark
+        if ("".join(groups) + fraction).isdecimal() and is_one_way and _are_thousands(groups):
             return Decimal(f"{sign}{''.join(groups)}.{fraction}{exponent}")
     return None
 

@@ -41,7 +41,8 @@ def headlines(questions: Collection[PendingResponse], visible: QuerySet[PendingR
             found[pending.pk] = headline(pending, before, after)
         elif pending._terms.role == "ask" or pending.status != "open":  # any other was given a new title
             asked = _first_version(pending, replaced)
-            found[pending.pk] = headline(pending, (asked or shown[pending.pk])._plain_values(), after)
+            before = (asked or shown[pending.pk])._plain_values()
+            found[pending.pk] = headline(pending, before, after, is_retitled=pending._terms.role != "ask")
     return found
 
 
@@ -52,12 +53,19 @@ def _first_version(pending: PendingResponse, replaced: list[PendingResponse]) ->
     return next((one for one in earlier if not one._terms.changes), None)
 
 
-def headline(pending: PendingResponse, before: Mapping[str, Any], after: Mapping[str, Any]) -> str:
-    said = [text for name in public(after) if (text := _said(pending, name, before, after))]
+def headline(
+    pending: PendingResponse, before: Mapping[str, Any], after: Mapping[str, Any], *, is_retitled: bool = False
+) -> str:
+    names = public(after)
+    if len(names) > _MOST_NAMED:  # numbers first, so that an amount is not among those left out
+        plan = find_plan(pending.run.graph, pending.run.scope)
+        names.sort(key=lambda name: not _is_amount(typed(plan, name, after[name], lambda *_rows: {})))
+    said = [text for name in names if (text := _said(pending, name, before, after))]
     if not said:
         return pending.title
     listed = "; ".join(said[:_MOST_NAMED]) + ("; …" if len(said) > _MOST_NAMED else "")
-    return _("%(changes)s, asked as “%(title)s”") % {"changes": listed, "title": pending.title}
+    text = _("%(changes)s, asked again as “%(title)s”") if is_retitled else _("%(changes)s, asked as “%(title)s”")
+    return text % {"changes": listed, "title": pending.title}
 
 
 def own_numbers(pending: PendingResponse, made: Decision) -> str:
@@ -77,10 +85,19 @@ def _said(pending: PendingResponse, name: str, before: Mapping[str, Any], after:
     is_ref = plan is not None and name in plan.codec.keys and plan.codec.keys[name].has_refs
     if is_ref or not _is_brief(new):
         return _("%(name)s changed") % facts
-    facts["new"] = scalar(new, even([old, new]))
+    facts["new"] = _quoted(new, beside=old)
     if old == new or not _is_brief(old):
         return f"{facts['name']} {facts['new']}"
-    return _("%(name)s %(new)s (was %(old)s)") % {**facts, "old": scalar(old, even([old, new]))}
+    return _("%(name)s %(new)s (was %(old)s)") % {**facts, "old": _quoted(old, beside=new)}
+
+
+def _quoted(value: Any, beside: Any) -> str:
+    text = scalar(value, even([beside, value]))
+    return _("“%s”") % text if isinstance(value, str) else text
+
+
+def _is_amount(value: Any) -> bool:
+    return isinstance(value, Number) and not isinstance(value, bool)
 
 
 def _is_brief(value: Any) -> bool:

@@ -62,6 +62,8 @@ class ValueField(forms.Field):
     def clean(self, value: Any) -> Any:
         if value is None or (text := tidy(value)) == tidy(self.initial):
             return ABSENT
+        if self.widget.attrs.get("step") and f"{text}:00" == self.initial:  # a picker drops the seconds
+            return ABSENT
         if not text and not self.is_nullable and self._blank is ABSENT:
             raise ValidationError(_("This cannot be left empty."))
         plain = self._read(text) if text else None if self.is_nullable else self._blank
@@ -76,7 +78,7 @@ class ValueField(forms.Field):
             raise ValidationError(plainly(str(error), self.key.name)) from None
 
     def _says_the_same(self, plain: Any) -> bool:
-        """A browser rewrites a time with no seconds, and a person retypes 750.00 as 750."""
+        """A person retypes 750.00 as 750."""
         if not self.initial or plain is None:
             return False
         try:
@@ -160,6 +162,7 @@ class ValueField(forms.Field):
             return (given if timezone.is_aware(given) else timezone.make_aware(given)).isoformat()
 
         self._read, self._hint = read, "" if is_naive else timezone.get_current_timezone_name()
+        reading.note_zone(self)
         local = stored if stored is None or is_naive else timezone.localtime(stored)
         text = local.replace(tzinfo=None).isoformat(timespec="seconds") if local else ""
         return forms.TextInput({"type": "datetime-local", "class": "af-short", "step": "1"}), text

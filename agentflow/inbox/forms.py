@@ -101,8 +101,8 @@ class CustomAnswer:
     def _given(self, field: forms.BoundField) -> Any:
         if isinstance(field.field.widget, forms.MultiWidget):
             return self.form.cleaned_data[field.name]
-        is_number = isinstance(field.field.widget, reading.NumberBox)  # the verb's form would read it Django's way
-        return field.field.to_python(field.data) if is_number else field.data
+        is_read_here = "to_python" in vars(field.field)  # by `as_shown`: the verb's form would read it Django's way
+        return field.field.to_python(field.data) if is_read_here else field.data
 
     def _is_touched(self, field: forms.BoundField) -> bool:
         if field.name not in self._values:

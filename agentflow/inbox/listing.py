@@ -179,7 +179,9 @@ def _items(request: HttpRequest, tab: str, page: list[UUID]) -> list[dict[str, A
     rows = PendingResponse.objects.annotate(fork_label=F("run__fork_label")).defer("shown")
     found = rows.select_related("claimant", "run", "root").in_bulk(page)
     decisions = Decision.objects.filter(pending__in=page).order_by("pending_id", "id")
-    made = list(decisions.defer("changed"))
+    made: dict[UUID, list[Decision]] = defaultdict(list)
+    for decision in decisions.defer("changed"):
+        made[decision.pending_id].append(decision)
     own = set(access.own_responses(user).filter(pk__in=page).values_list("pk", flat=True) if tab == "open" else page)
     named: dict[UUID, list[Assignee]] = defaultdict(list)
     if tab == "open":
@@ -187,7 +189,6 @@ def _items(request: HttpRequest, tab: str, page: list[UUID]) -> list[dict[str, A
         first_few = question.current_assignees().annotate(place=place)
         for one in first_few.filter(pending__in=page, place__lte=_MOST_NAMED + 1):
             named[one.pending_id].append(one)
-    approvals, last = Counter(one.pending_id for one in made), {one.pending_id: one for one in made}
     titles = changes.headlines([found[pk] for pk in own & found.keys()], access.own_responses(user))
     for pk in found.keys() - own:
         if not access.may(user, "view_run"):
@@ -201,11 +202,11 @@ def _items(request: HttpRequest, tab: str, page: list[UUID]) -> list[dict[str, A
             "workflow": words.label(pending.graph),
             "assignees": question.names(user, named[pending.pk], _MOST_NAMED),
             "is_new": (now - pending.created_at).total_seconds() < 60,
-            "approvals": approvals[pending.pk],
+            "approvals": len(made[pending.pk]),
             "quorum": pending._terms.quorum,
             "outcome": question.outcome(pending),
-            "decider": last[pending.pk].username if pending.pk in last else "",
-            "comment": last[pending.pk].comment if pending.pk in last and tab == "decided" else "",
+            "decider": question.deciders(pending, [one for one in made[pending.pk] if one.username]),
+            "comment": made[pending.pk][-1].comment if made[pending.pk] and tab == "decided" else "",
             "sequel": question.sequel(pending),
             "is_due_now": pending.due_at is not None and abs(pending.due_at.timestamp() - now.timestamp()) < 61,
             "is_overdue": pending.due_at is not None and pending.due_at.timestamp() < now.timestamp(),

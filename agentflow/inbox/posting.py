@@ -1,6 +1,7 @@
 """What every form goes through, since any may be sent twice, late or signed out.
 
 A view that has acted redirects, and says what it did in Django's messages. That is all it need do.
+One that reads its answer from the record, and so may be run again, can return a page with `has_acted` instead.
 """
 
 import hashlib
@@ -16,8 +17,8 @@ from typing import Any
 from django.contrib import messages
 from django.contrib.messages.storage.base import Message
 from django.contrib.messages.storage.cookie import MessageDecoder, MessageEncoder
-from django.core.exceptions import PermissionDenied
-from django.db import IntegrityError, transaction
+from django.core.exceptions import BadRequest, PermissionDenied
+from django.db import IntegrityError, connections, transaction
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 from django.middleware.csrf import CsrfViewMiddleware
 from django.utils import timezone
@@ -26,7 +27,7 @@ from django.utils.translation import gettext as _
 from django.views.decorators.csrf import csrf_exempt, requires_csrf_token
 
 from agentflow.display.values import moment
-from agentflow.inbox import unsent
+from agentflow.inbox import reading, unsent
 from agentflow.models.base import alias
 from agentflow.models.receipt import Receipt
 
@@ -59,7 +60,11 @@ def guarded(view: View, admits: Callable[[HttpRequest], bool], login_url: Callab
                 why = "no_access"
         if earlier := Receipt.objects.filter(pk=_key(request)).first():
             why = "done" if earlier.is_done else "unknown"
-        return requires_csrf_token(unsent.page)(request, why, login_url(request))
+        page = requires_csrf_token(unsent.page)(request, why, login_url(request))
+        for connection in connections.all(initialized_only=True):  # as the refusal would have, had it been raised
+            if connection.settings_dict["ATOMIC_REQUESTS"] and connection.in_atomic_block:
+                connection.set_rollback(True)
+        return page
 
     checked.login_required = False  # type: ignore[attr-defined]  # LoginRequiredMiddleware would drop what was typed
     return csrf_exempt(checked)  # only from the middleware's check, since it is made above
@@ -76,12 +81,15 @@ def once(view: View) -> View:
             return view(request, *arguments, **named)
         key = _key(request)
         if earlier := _take_turn(key, str(request.user.pk)):
+            if earlier.is_done and not earlier.location and earlier.sender == str(request.user.pk):
+                return view(request, *arguments, **named)
             return _as_before(request, earlier)
         mine, already = Receipt.objects.filter(pk=key), len(_unread(request))
         try:
-            response = view(request, *arguments, **named)
-        except (PermissionDenied, Http404):  # after any other error nobody knows what was done, so the receipt stays
-            mine.delete()
+            with reading.in_zone_shown(request):
+                response = view(request, *arguments, **named)
+        except (BadRequest, PermissionDenied, Http404):
+            mine.delete()  # after any other error nobody knows what was done, so the receipt stays
             raise
         said = _unread(request)[already:]
         is_refused = bool(said) and all(one.level >= messages.WARNING for one in said)
@@ -90,6 +98,8 @@ def once(view: View) -> View:
             about = _ID.search(f"{request.path} {path}")  # what it was posted to, or else what it made
             text = json.dumps(said, cls=MessageEncoder)
             mine.update(is_done=True, location=path + mark, said=text, about=about and about[0])
+        elif getattr(response, "has_acted", False):
+            mine.update(is_done=True)
         else:
             mine.delete()
         return response

@@ -1,6 +1,7 @@
 """What a page says about one question, in plain words."""
 
 from dataclasses import replace
+from datetime import datetime
 from itertools import islice
 from typing import Any
 
@@ -8,7 +9,9 @@ from django.db.models import QuerySet
 from django.http import HttpRequest
 from django.utils import timezone
 from django.utils.functional import Promise
+from django.utils.text import get_text_list
 from django.utils.translation import gettext as _
+from django.utils.translation import ngettext
 
 from agentflow import access
 from agentflow.display import words
@@ -79,13 +82,16 @@ def describe(
     assignees = _current(pending)
     changed = decisions[-1]._plain_changes() if decisions and pending.status == "answered" else {}
     unedited = [name for name in public(values) if name not in editing]
+    since = shower.changes(*_comparable(user, earlier, values)) if earlier else []
+    # The approval whose change had it asked again is kept here, where the values already include it.
+    own_change = since if earlier and earlier.outcome == "changed" else []
     return {
         "title": changes.headlines([pending], visible)[pending.pk],
         "pending": pending,
         "workflow": words.label(pending.run.graph),
         "outcome": outcome(pending),
         "rows": shower.decided(values, changed) if changed else shower.rows(values, unedited),
-        "since": shower.changes(*_comparable(user, earlier, values)) if earlier else [],
+        "since": since,
         "earlier": earlier,
         "earlier_decision": earlier.decisions.last() if earlier and earlier.status != "withdrawn" else None,
         "repeat": repeats.describe(pending, visible),
@@ -94,7 +100,8 @@ def describe(
                 "made": made,
                 "who": _who(pending, made),
                 "verdict": verdict(terms, made.decision),
-                "changes": shower.changes(values, values | made._plain_changes()),
+                "changes": shower.changes(values, values | made._plain_changes())
+                or (own_change if made._plain_changes() else []),
             }
             for made in decisions
         ],
@@ -166,6 +173,15 @@ def _who(pending: PendingResponse, made: Decision) -> str:
     return made.username or (_("The deadline") if pending.status == "expired" else _("The application"))
 
 
+def _deciding(pending: PendingResponse, decisions: list[Decision]) -> list[Decision]:
+    """An approval is that of everyone who gave one. Any other decision is its last person's."""
+    return decisions if pending.outcome == "approve" else decisions[-1:]
+
+
+def deciders(pending: PendingResponse, decisions: list[Decision]) -> str:
+    return get_text_list([_who(pending, made) for made in _deciding(pending, decisions)], _("and"))
+
+
 def readable(user: Any) -> QuerySet[PendingResponse]:
     """Those whose titles the user may read. A title can hold the question's values."""
     return access.responses(user) if access.may(user, "view_run") else access.own_responses(user)
@@ -204,6 +220,8 @@ def who_decides(user: Any, pending: PendingResponse, assignees: list[Assignee] |
         "escalated": _("Passed on to %s, because nobody decided in time."),
         "reassigned": _("Reassigned to %s."),
     }.get(pending._terms.handed, _("Assigned to %s."))
+    if pending._terms.handed and datetime.fromisoformat(pending._terms.handed_at) < pending.created_at:
+        sentence = _("Handed on earlier, and now put to %s.")  # asking again may have added people to make up numbers
     listed = names(user, _current(pending) if assignees is None else assignees)
     return sentence % listed if listed else _("Assigned to nobody.")
 
@@ -228,7 +246,12 @@ def closing(pending: PendingResponse, decisions: list[Decision]) -> str:
     if pending.status == "answered":
         if not decisions:
             return _("Resumed on %(when)s.") % facts
-        return _("%(who)s chose “%(what)s” on %(when)s.") % {**facts, "who": _who(pending, decisions[-1])}
+        text = ngettext(
+            "%(who)s chose “%(what)s” on %(when)s.",
+            "%(who)s chose “%(what)s”, the last on %(when)s.",
+            len(_deciding(pending, decisions)),
+        )
+        return text % {**facts, "who": deciders(pending, decisions)}
     sentence = {
         "changed": _("%(who)s changed the values on %(when)s, so it was asked again."),
         "edited": _("%(who)s edited the run on %(when)s, so this was withdrawn."),

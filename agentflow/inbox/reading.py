@@ -1,11 +1,15 @@
 """Makes Django's fields read numbers and dates as the pages show them, and refuse what could mean two things."""
 
 import re
+from contextlib import AbstractContextManager, nullcontext
+from datetime import datetime
 from decimal import Decimal
 from typing import Any
+from zoneinfo import ZoneInfo
 
 from django import forms
-from django.core.exceptions import ValidationError
+from django.core.exceptions import BadRequest, ValidationError
+from django.http import HttpRequest
 from django.utils import timezone
 from django.utils.formats import get_format
 from django.utils.translation import gettext as _
@@ -14,6 +18,7 @@ from agentflow.display import numerals
 
 _READ_NUMBERS = (forms.IntegerField.to_python, forms.FloatField.to_python, forms.DecimalField.to_python)
 _SLASHED = re.compile(r"(\d\d?)/(\d\d?)/")
+_SHORT_DURATION = re.compile(r"([-\d\s.,]|days?)+(:[\d.,]+)?(?<![a-z])")
 _IN_JSON = re.compile(r'(?:^|[:\[,])\s*"?(-?[1-9]\d{0,2}\.\d{3})"?\s*(?=$|[,\]}])')
 
 
@@ -35,9 +40,30 @@ def as_shown(field: forms.Field, present: Any = None) -> forms.Field:
         _read_dates(field)
     elif isinstance(field, forms.DurationField):
         _read_durations(field)
-    is_moment = isinstance(field, forms.DateTimeField | forms.SplitDateTimeField)
-    field.help_text = field.help_text or (timezone.get_current_timezone_name() if is_moment else "")
+    if isinstance(field, forms.DateTimeField | forms.SplitDateTimeField):
+        field.help_text = field.help_text or timezone.get_current_timezone_name()
+        note_zone(field)
     return field
+
+
+def note_zone(field: forms.Field) -> None:
+    """Its form posts the zone that it was shown in, since a reader's zone may end with their session."""
+    vars(field)["zone"] = _present_zone()
+
+
+def _present_zone() -> str:
+    zone = timezone.get_current_timezone()
+    return getattr(zone, "key", None) or f"{datetime.now(zone):%z}"
+
+
+def in_zone_shown(request: HttpRequest) -> AbstractContextManager[None]:
+    name = request.POST.get("zone")
+    if not name or name == _present_zone():
+        return nullcontext()
+    try:
+        return timezone.override(datetime.strptime(name, "%z").tzinfo if name[0] in "+-" else ZoneInfo(name))
+    except (KeyError, ValueError, OSError):
+        raise BadRequest("The form names no known time zone.") from None
 
 
 def _read_numbers(field: forms.Field, present: numerals.Number | None) -> None:
@@ -52,9 +78,11 @@ def _read_numbers(field: forms.Field, present: numerals.Number | None) -> None:
     field.widget, vars(field)["to_python"] = NumberBox(field.widget.attrs), to_python
 
 
-def _read_dates(field: forms.Field) -> None:
-    convert = field.to_python
-    shown = getattr(field.widget, "format", None) or get_format("DATE_INPUT_FORMATS")[0]
+def _read_dates(field: Any) -> None:
+    convert, own = field.to_python, getattr(field.widget, "format", None)
+    shown = own or get_format("DATE_INPUT_FORMATS")[0]
+    if own:
+        field.input_formats = [own, *field.input_formats]
 
     def to_python(text: Any) -> Any:
         found = _SLASHED.match(text.strip()) if isinstance(text, str) and "/" not in shown else None
@@ -69,7 +97,7 @@ def _read_durations(field: forms.Field) -> None:
     convert = field.to_python
 
     def to_python(text: Any) -> Any:
-        if isinstance(text, str) and re.fullmatch(r"[-\d\s.,]+(:[\d.,]+)?", text.strip()) and text.strip() != "0":
+        if isinstance(text, str) and _SHORT_DURATION.fullmatch(text.strip()) and text.strip() != "0":
             raise ValidationError(_("Give hours, minutes and seconds, such as 1:30:00."))  # to Django, 1:30 is 90 s
         return convert(text)
 

@@ -116,8 +116,9 @@ def reassign(request: HttpRequest, pk: UUID) -> HttpResponse:
         except InvalidAnswer as error:
             form.add_error(None, ValidationError([reason for reasons in error.fields.values() for reason in reasons]))
         except (Conflict, NotAllowed) as error:
-            form.add_error(None, str(error))
             pending.refresh_from_db()
+            if pending.status == "open":  # or else the page says who closed it
+                form.add_error(None, str(error))
             form.data = request.POST.copy()
             form.data["assignment"] = pending.assignment  # now that they have been told, sending it again is meant
         else:

@@ -81,8 +81,10 @@ def _onwards(request: HttpRequest, recorded: PendingResponse, root: Run) -> Http
         text = _("Your approval is recorded. This still needs another person: %(title)s")
     elif root._options.undoable and Run.objects.filter(pk=root.pk, phase=UNDO).exists():
         text = _("%(outcome)s, and its earlier steps are being undone: %(title)s")
-    else:
+    elif recorded.outcome in ("approve", "reject"):
         text = _("%(outcome)s: %(title)s")
+    else:  # its label is an order, such as "Request changes"
+        text = _("You chose “%(outcome)s”: %(title)s")
     title = changes.headlines([recorded], access.own_responses(request.user))[recorded.pk]
     facts = {"title": title, "outcome": question.outcome(recorded)["text"]}
     messages.success(request, text % facts, fail_silently=True)

@@ -63,7 +63,9 @@ def together(request: HttpRequest) -> HttpResponse:
         "typed": [(_("Comment"), text)] if refused and text else [],
         "query": listing.query(request),
     }
-    return frame.render(request, "agentflow/together_result.html", context)
+    page = frame.render(request, "agentflow/together_result.html", context)
+    vars(page)["has_acted"] = len(refused) < len(results)
+    return page
 
 
 def _titled(user: Any, results: list[Result]) -> list[Result]:

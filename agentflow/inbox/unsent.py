@@ -64,6 +64,7 @@ def page(request: HttpRequest, why: str, login_url: str = "") -> HttpResponse:
         "messages": [],
         "title": _TITLES.get(why, _("Nothing was recorded")),
         "why": why,
+        "about": request.POST.get("about", ""),
         "may_send": why not in _TITLES,
         "account": request.user.get_username(),
         "login_url": login_url,

@@ -2,7 +2,7 @@
 
 import random
 import sys
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from enum import Enum
 from types import ModuleType
@@ -73,6 +73,9 @@ def test_what_is_shown_reads_back_as_the_same_value(either_setting, swiss_money,
         ("en", "2,500", "2500"),
         ("en", "2.500", "2.5"),
         ("en", "2,50", None),
+        ("en", "1 000,500", None),
+        ("de", "1 000.500", "1000.5"),
+        ("de", "1'250.500", "1250.5"),
         ("en", "0,500", None),
         ("en", "2.500,00", None),
         ("en", "$5", None),
@@ -222,3 +225,40 @@ def test_choices_are_shown_in_words_and_amounts_evenly(client, manager):
 def test_a_power_or_a_footnote_mark_is_no_digit(text):
     with pytest.raises(ValidationError, match="Enter a number"):
         numerals.read(text)
+
+
+@pytest.mark.parametrize("zone", ["Asia/Tokyo", timezone.get_fixed_timezone(540)], ids=["named", "offset"])
+@pytest.mark.parametrize(("text", "changes"), [("2030-01-01T19:00", {}), ("2030-01-01T20:00", {"it": 11})])
+def test_a_time_is_read_in_the_zone_that_it_was_shown_in(client, manager, zone, text, changes):
+    pending, url = question(datetime, datetime(2030, 1, 1, 10, tzinfo=UTC))
+    with timezone.override(zone):
+        page = read(client, url)
+    assert page.fields["value-it"] == "2030-01-01T19:00:00"
+    assert client.post(url, typed(page, {"it": text}, decision="approve") | {"zone": "Nowhere"}).status_code == 400
+    client.post(url, typed(page, {"it": text}, decision="approve"))
+    assert {key: value.astimezone(UTC).hour for key, value in pending.decisions.get().changes.items()} == changes
+
+
+def test_an_untouched_time_in_the_hour_that_comes_twice_can_be_approved(client, manager, settings):
+    settings.TIME_ZONE = "Europe/Berlin"
+    pending, url = question(datetime, datetime(2030, 10, 27, 0, 30, tzinfo=UTC))
+    approve(client, url, "2030-10-27T02:30")
+    assert pending.decisions.get().changes == {}
+
+
+@pytest.mark.parametrize(("text", "hours"), [("1 day, 2:30", []), ("1 day, 3:00:00", [27]), ("2 days", [48])])
+def test_a_duration_with_days_needs_its_seconds_too(client, manager, text, hours):
+    pending, url = question(timedelta, timedelta(days=1, hours=2))
+    approve(client, url, text)
+    assert [one.changes["it"] / timedelta(hours=1) for one in pending.decisions.all()] == hours
+
+
+class DayFirst(forms.Form):
+    it = forms.DateField(widget=forms.DateInput(format="%d/%m/%Y"))
+
+
+@pytest.mark.parametrize(("text", "changes"), [("03/04/2030", {}), ("05/04/2030", {"it": date(2030, 4, 5)})])
+def test_a_date_is_read_in_its_widgets_own_format(client, manager, text, changes):
+    pending = ask(TypedDict("State", {"it": date}), {"it": date(2030, 4, 3)}, edit=["it"], form=DayFirst)
+    approve(client, f"/agentflow/inbox/{pending.pk}/", text)
+    assert pending.decisions.get().changes == changes

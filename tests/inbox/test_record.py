@@ -151,3 +151,37 @@ def test_a_guest_is_told_what_they_approved(client, db):
     pending, _ = refund(assign=(guest := Guest("ann@example.com")))
     page = answer(client, reviews.link(pending, guest), {"amount": "500"})
     assert "Your answer is recorded Amount 500. You chose “Approve”" in page.text() and "840" not in page.text()
+
+
+def test_a_changed_amount_is_named_however_much_else_has_changed(client, manager):
+    values = {"bank": "a", "city": "b", "memo": "c", "total": Decimal(840)}
+    pending = ask(TypedDict("State", {name: type(one) for name, one in values.items()}), values, edit=list(values))
+    said = answer(client, f"{INBOX}{pending.pk}/", {"bank": "x", "city": "y", "memo": "z", "total": "500"}).text("main")
+    assert "Approved: Total 500 (was 840); Bank “x” (was “a”); City “y” (was “b”); …" in said
+
+
+def test_an_approval_by_two_names_both_and_what_the_first_one_changed(client, manager, colleague):
+    pending, _url = refund(quorum=2)
+    url = f"{INBOX}{reviews.answer(pending, by=colleague, changes={'amount': Decimal('500.00')}).pk}/"
+    assert "Amount 500.00 (was 840.00), asked again as “Refund $500.00?”" in answer(client, url).text("main")
+    both, page = f"{colleague.username} and {manager.username}", read(client, url)
+    assert f"decided by {both}" in read(client, INBOX, tab="decided").text()
+    assert f"{both} chose “Approve”, the last on" in page.text()
+    first, _name, second = page.text("af-decisions").partition(manager.username)
+    assert "840.00" in first and "840.00" not in second
+
+
+def test_a_decision_of_the_reviews_own_is_confirmed_as_a_choice(client, manager):
+    _pending, url = refund(routes={"request_changes": "draft"})
+    assert "You chose “Request changes”: Refund $840.00?" in answer(client, url, decision="request_changes").text(
+        "main"
+    )
+
+
+def test_those_added_to_make_up_numbers_are_not_said_to_have_been_handed_it(client, manager, colleague):
+    pending, _url = refund(quorum=2)
+    reviews.answer(pending, by=colleague)
+    deputy = StaffFactory()
+    again = reviews.answer(reviews.reassign(pending, [deputy], by=None), by=deputy, changes={"amount": 500})
+    told = f"Handed on earlier, and now put to {deputy.username}, the group “managers”."
+    assert told in read(client, f"{INBOX}{again.pk}/").text()
