@@ -10,7 +10,8 @@ from django.utils import timezone
 
 from agentflow import END, START, Wait, reviews, runs
 from agentflow.engine.commands import pruning
-from agentflow.engine.queue.ready import Ready
+from agentflow.engine.db import prepared
+from agentflow.engine.queue import claims
 from agentflow.models import Checkpoint, PendingResponse, Run, Tag
 from agentflow.models.assignee import Assignee
 from agentflow.models.decision import Decision
@@ -243,7 +244,8 @@ def test_a_claim_passes_over_no_crowd(analyse, crowd):
     def cost():
         runs.start(graph)
         analyse()
-        return measure(lambda: Ready("queue = %s AND due <= %s", ["", time.time()], "due").look(1, 4))
+        with prepared.wanted():  # as in a worker, where a plan is soon made without the values
+            return [measure(lambda: claims.due_on("", time.time()).look(1, 4)) for _ in range(12)][-1]
 
     first = runs.invoke(graph) if crowd == "timers" else runs.start(graph)
     small = cost()

@@ -28,7 +28,7 @@ os.register_at_fork(after_in_child=_rotas.clear)
 def claim(limit: int, *, queue: str = "") -> list[Run]:
     """The due runs whose turn it is."""
     now = time.time()
-    ready = Ready("queue = %s AND due <= %s", [queue, now], "due")
+    ready = due_on(queue, now)
 
     def look(start: int, count: int) -> tuple[int | None, list[int]]:
         lowest, ahead = ready.look(start, count)
@@ -44,6 +44,14 @@ def claim(limit: int, *, queue: str = "") -> list[Run]:
         return taken
 
     return _rotas[queue].serve(limit, look, take)
+
+
+def due_on(queue: str, now: float) -> Ready:
+    # Only the head of the index is read. A walk from there would pass every timer that has yet to ring,
+    # and with `turn = 0` the planner may scan the table, since nearly every row has that.
+    head = "SELECT turn, due FROM agentflow_run WHERE queue = %s AND due IS NOT NULL ORDER BY turn, due LIMIT 1"
+    rung = f"(SELECT turn FROM ({head}) AS head WHERE turn = 0 AND due <= %s)"
+    return Ready("queue = %s AND due <= %s", [queue, now], "due", (rung, [queue, now]))
 
 
 def claim_in_tree(root: UUID) -> list[Run]:

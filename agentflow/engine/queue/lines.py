@@ -96,7 +96,8 @@ def serve(line: Line) -> None:
     if line.is_wanted and room > 0 and _call(line, room) < room:
         if db.is_postgres():  # waits for those who are joining without the lock, and keeps out any more
             db.query("SELECT FROM agentflow_line WHERE id = %s FOR UPDATE", [line.pk])
-        line.is_wanted = bool(db.query(f"SELECT 1 FROM agentflow_run WHERE {_WAITING} LIMIT 1", [line.pk]))
+        first = f"SELECT 1 FROM agentflow_run WHERE {_WAITING} ORDER BY turn LIMIT 1"  # the order holds it to the index
+        line.is_wanted = bool(db.query(first, [line.pk]))
         due = now + _SOON  # those that are left were locked
     if line.is_wanted:
         [(first,)] = db.query("SELECT min(until) FROM agentflow_place WHERE line = %s", [line.pk])

@@ -15,16 +15,18 @@ class Ready:
     where: str
     params: list[Any]
     order: str
+    turnless: db.Statement = ("NULL", [])
+    """An expression that is 0 if any of them has no turn yet."""
 
     def look(self, start: int, count: int) -> tuple[int | None, list[int]]:
         """It hops along the index, and so reads one run of each turn."""
         first = f"(SELECT turn FROM agentflow_run WHERE {self.where} AND {{}} ORDER BY turn LIMIT 1)".format
-        # Turn 0 is asked for by itself, since a walk that began there would pass every timer that has yet to ring.
-        least = f"COALESCE({first('turn = 0')}, {first('turn > 0')})"
+        zero, its_params = self.turnless
+        least = f"COALESCE({zero}, {first('turn > 0')})"
         sql = f"""WITH RECURSIVE hops (found, number) AS (SELECT {first("turn >= %s")}, 1 UNION ALL
             SELECT {first("turn > found")}, number + 1 FROM hops WHERE found IS NOT NULL AND number < %s)
         SELECT {least}, 0 UNION ALL SELECT found, number FROM hops WHERE found IS NOT NULL ORDER BY 2"""
-        (lowest, _), *rest = db.query(sql, [*self.params, start, *self.params, count, *self.params, *self.params])
+        (lowest, _), *rest = db.query(sql, [*self.params, start, *self.params, count, *its_params, *self.params])
         return lowest, [turn for turn, _ in rest]
 
     def take(self, dealt: Counter[int], changes: str, values: list[Any]) -> list[tuple[int, Run]]:
