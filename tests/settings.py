@@ -10,6 +10,8 @@ from tests.support.databases import chosen_vendor
 
 DEBUG = False
 INSTALLED_APPS = [*demo.INSTALLED_APPS, "tests.bank", "tests.agents.store"]
+# Django's default has none, and it would leave each request's language active in the test's thread.
+MIDDLEWARE = [name for name in demo.MIDDLEWARE if not name.endswith("LocaleMiddleware")]
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
 EMAIL_BACKEND = "django.core.mail.backends.locmem.EmailBackend"
 LOGIN_URL = "/accounts/login/"  # Django's default, which leads nowhere, as in a new project

@@ -76,6 +76,6 @@ def test_a_payment_is_lowered_seconded_and_confirmed_in_german(site, page, setti
 
     page.goto(f"{site}/agentflow/inbox/?tab=decided")
     look("7-decided")
-    follow(page, "Betrag 2.500,00 (vorher 3.720,00), angefragt als „2500 € an Kerf zahlen?“")
+    follow(page, "Betrag 2.500,00 (vorher 3.720,00), erneut angefragt als „2500 € an Kerf zahlen?“")
     expect(page.get_by_text("Der Vorgang ist abgeschlossen.")).to_be_visible()
     look("8-closed")

@@ -82,7 +82,8 @@ def test_an_answer_outlives_its_session_with_no_script(site, browser):
         press(page, "Reject payment")
         expect(page.locator("h1")).to_have_text("Nothing was recorded")
         expect(page.locator("dd").last).to_have_text(COMMENT)
-        assert "Oakline" not in page.content()
+        expect(page.locator("#af-about")).to_have_text(pending.title)  # which the form posted
+        assert "Oakline" not in page.content().replace(pending.title, "")
 
         with context.expect_page() as opened:
             page.get_by_role("link", name="Sign in").click()
