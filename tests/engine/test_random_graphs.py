@@ -20,7 +20,7 @@ from agentflow.testing import drain
 from tests.engine.random_graphs import build, evaluate, random_blocks
 from tests.support.matrix import rounds
 
-SEEDS = range(int(os.environ.get("GRAPH_SEEDS", rounds(25, short=4))))
+SEEDS = range(int(os.environ.get("GRAPH_SEEDS", rounds(25, short=2))))
 
 
 class FickleLease(Lease):

@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 
+from django.utils import translation
+
 from tests.support.processes import ROOT, ProcessGroup
 
 
@@ -32,13 +34,20 @@ def migrate(database_url):
     assert done.returncode == 0, done.stderr
 
 
+def _last_words_of_starting(language):
+    """Some versions of django-q translate their log."""
+    if not language:
+        return " running."
+    with translation.override(language):
+        return translation.gettext("Q Cluster %(cluster_name)s running.").rpartition(")s")[2]
+
+
 class Cluster(ProcessGroup):
     """`manage.py qcluster`. It takes the overrides of `django_env`, and any other variables as `env`."""
 
     def __init__(self, database_url, *, env=None, **overrides):
         super().__init__(
             [sys.executable, "manage.py", "qcluster", "--skip-checks"],
-            # django-q translates its log.
-            ready=" läuft." if overrides.get("settings", {}).get("LANGUAGE_CODE") == "de" else " running.",
+            ready=_last_words_of_starting(overrides.get("settings", {}).get("LANGUAGE_CODE")),
             env={**django_env(database_url, **overrides), **(env or {})},
         )

@@ -52,6 +52,7 @@ FULL_ONLY = (
     "tests/agents/chat/test_stock_clients.py::test_a_conversation_with_calls_approvals_drops_and_reloads[gunicorn",
     "tests/chaos/test_chaos.py::test_the_chaos_command_fails_without_the_fence",
     "tests/release/test_install.py::test_a_refund_is_approved_in_the_inbox_and_paid_by_a_worker[git_url]",
+    "tests/test_growth.py::test_lists_read_no_more_of_a_long_history[no statistics]",
     "tests/test_growth.py::test_each_undo_reads_no_more_in_a_long_run[fresh statistics]",
 )
 """Each is slow, and repeats a test that the short matrix keeps with one thing changed."""
