@@ -29,6 +29,7 @@ def when_admitted(visit: Visit, node: Node, lease: Lease, attempt: Callable[[Vis
                 lease.called_by = ""
             if lease.places is None:
                 return visit
+            lease.places.catch_up()
         return attempt(visit) if lease.begin_step() else visit
     finally:
         lease.end_step()

@@ -34,6 +34,11 @@ class Places:
         lease: float = setting("LEASE")
         return self._admitted + lease + (line.per or 0)
 
+    def catch_up(self) -> None:
+        """The keeper has only now learnt of them. After a slow admission they could lapse before its next round."""
+        if time.time() > self._admitted + setting("LEASE") / 6:
+            renew([self])
+
     def start(self) -> None:
         if self._started is None:
             if time.time() > self._admitted + setting("LEASE") * 0.9:
