@@ -91,6 +91,12 @@ class Faults:
             return
         self.struck.append((time.time(), kind))
 
+    def note_stalls(self):
+        """Adds the silences that workers found in themselves."""
+        for line in file("stalls").read_text().splitlines() if file("stalls").exists() else ():
+            pid, start, end = line.split()
+            self.silences.append(Silence(int(pid), float(start), float(end)))
+
     def tally(self):
         return Counter(kind for _, kind in self.struck)
 

@@ -4,6 +4,7 @@ An earlier release runs this module too, so it imports from the engine only in `
 """
 
 import os
+import threading
 import time
 from functools import wraps
 from pathlib import Path
@@ -47,6 +48,21 @@ def _busy(**_):
     file("took a task", CLUSTER).touch()
 
 
+def _watch_for_stalls(**_):
+    """A busy machine can freeze a worker as surely as a fault does."""
+
+    def watch():
+        since = time.time()
+        while True:
+            time.sleep(0.1)
+            if (now := time.time()) - since > LEASE / 2:
+                with file("stalls").open("a") as stalls:
+                    stalls.write(f"{os.getpid()} {since} {now}\n")
+            since = now
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
 def _make_unreliable(broker):
     enqueue = broker.enqueue
 
@@ -82,6 +98,7 @@ def install():
     _make_unreliable(ORM)
     _make_unreliable(Redis)
     signals.post_spawn.connect(_idle)
+    signals.post_spawn.connect(_watch_for_stalls)
     signals.post_execute_in_worker.connect(_idle)
     signals.pre_execute.connect(_busy)
 

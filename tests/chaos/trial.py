@@ -47,6 +47,7 @@ class Trial:
         print(f"{self._setup}: calm after {time.monotonic() - began:.0f} s", flush=True)
         self._settle()
         print(f"{self._setup}: settled after {time.monotonic() - began:.0f} s", flush=True)
+        self.faults.note_stalls()
         breaches = {promise.__name__.replace("_", " "): list(promise(self)) for promise in PROMISES}
         title = f"{self._setup}, seed {self._options.seed}, {time.monotonic() - began:.0f} s"
         if any(breaches.values()) and not self._options.without:
