@@ -137,7 +137,15 @@ class Faults:
         with self._alone("clusters"):
             with self._worker_at(IN_A_STEP, rng) as (cluster, _):
                 self._site.clusters[cluster].kill()
-            self._site.clusters[cluster].start()
+            self._start_again(self._site.clusters[cluster])
+
+    def _start_again(self, cluster):
+        """As a supervisor would. django-q ends if the database is away just as it starts."""
+        for _ in range(3):
+            with suppress(AssertionError):
+                return cluster.start()
+            cluster.kill()
+        return cluster.start()
 
     def _restart_postgres(self, rng):
         with self._alone("database"), self._worker_at(MOMENTS, rng), self._outage():
