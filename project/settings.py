@@ -103,7 +103,6 @@ AGENTFLOW = {
 
 CARRIER_SECRET = os.environ.get("CARRIER_SECRET") or "insecure-agentflow-demo-carrier"
 SHIP_WITHIN_SECONDS = 3 * 24 * 60 * 60
-PURCHASE_REMINDER_SECONDS = 5 * 60  # soon enough to see one; a company would wait a day
 
 REST_FRAMEWORK: dict[str, Any] = {}
 

@@ -66,9 +66,8 @@ def edit(
     head = edited.checkpoints.select_related("parent").get(pk=str(edited.head_id))
     next_steps = [] if edited.status in ENDED else [edited._path(name) for name in head.next or [END]]
     before = head.parent._plain_state() if head.parent else {}
-    logged = Event.objects.filter(root=run.root_id, kind="edited").latest("seq")
-    own: dict[str, Any] = {"kept": kept, "skipped": logged.data.get("skipped", [])}
-    return edited, Preview(before, head._plain_state(), next_steps, **_ahead(edited, kept), **own)
+    skipped = Event.objects.filter(root=run.root_id, kind="edited").latest("seq").data.get("skipped", [])
+    return edited, Preview(before, head._plain_state(), next_steps, **_ahead(edited, kept), kept=kept, skipped=skipped)
 
 
 def fork(source: Run, point: Checkpoint, changes: dict[str, Any], user: Any, *, cancel: bool) -> tuple[Run, Preview]:

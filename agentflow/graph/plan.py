@@ -158,8 +158,8 @@ class Plan:
 
     def passed_over(self, first: str, target: str) -> list[str]:
         """What a run leaves out by going from before `first` straight to `target`."""
-        near, later = self.reachable(first, stop=target) - {first}, self.reachable(target)
-        on_the_way = (name for name in self.nodes if name in near - later)
+        left_behind = self.reachable(first, stop=target) - self.reachable(target) - {first}
+        on_the_way = (name for name in self.nodes if name in left_behind)
         return [first, *(name for name in on_the_way if target == END or target in self.reachable(name))]
 
     def branch_nodes(self, split: Exit) -> set[str]:

@@ -4,7 +4,6 @@ from datetime import date, timedelta
 from decimal import Decimal
 from typing import Any, TypedDict
 
-from django.conf import settings
 from django.core.exceptions import ValidationError
 from django.utils import timezone
 
@@ -62,7 +61,7 @@ approval.add(
         into="answer",
         assign="buyers",  # any one of them, so the inbox offers to claim it
         allow_starter=False,
-        remind=[timedelta(seconds=settings.PURCHASE_REMINDER_SECONDS)],
+        remind=[timedelta(minutes=5)],  # soon enough to see one; a company would wait a day
         delegate=True,
         bulk=True,
     ),
