@@ -245,7 +245,7 @@ def test_a_claim_passes_over_no_crowd(analyse, crowd):
         runs.start(graph)
         analyse()
         with prepared.wanted():  # as in a worker, where a plan is soon made without the values
-            return [measure(lambda: claims.due_on("", time.time()).look(1, 4)) for _ in range(12)][-1]
+            return max(measure(lambda: claims.due_on("", time.time()).look(1, 4)) for _ in range(12))
 
     first = runs.invoke(graph) if crowd == "timers" else runs.start(graph)
     small = cost()

@@ -2,6 +2,7 @@
 
 import re
 import time
+from datetime import timedelta
 
 import pytest
 from django.db import connection
@@ -226,8 +227,17 @@ def test_the_last_fork_to_give_up_undoes_what_they_share():
 
 def test_what_a_completed_fork_built_on_stays_even_once_that_is_deleted():
     run = runs.invoke(flow(undoable("a"), ask()))
-    decide(runs.advance(runs.fork(after(run, "a")))).delete()
+    assert decide(runs.advance(runs.fork(after(run, "a")))).delete()[1]["agentflow.Run"] == 1
     assert (runs.cancel(run).status, undone()) == ("cancelled", [])
+
+
+def test_what_a_pruned_fork_built_on_is_kept_for_good():
+    run = runs.invoke(flow(undoable("a"), ask()))
+    decide(runs.advance(runs.fork(after(run, "a"))))
+    runs.cancel(run)  # its tag is the thread's newest, so it outlasts the fork
+    assert sum(upkeep.prune(timedelta(0), keep_tags=1)) == 1
+    again = runs.advance(runs.fork(after(run, "a")))
+    assert (runs.advance(runs.cancel(again)).status, undone()) == ("cancelled", [])
 
 
 def test_a_fork_from_after_an_undone_visit_says_where_to_fork_from():

@@ -231,5 +231,5 @@ def test_a_key_is_remembered_when_the_fork_that_got_it_has_been_deleted():
     fork = runs.fork(run.head)
     send(idempotency_key="event")
     runs.cancel(fork), runs.fork(run.head)
-    fork.delete()
+    assert fork.delete()[1]["agentflow.Run"] == 1
     assert (send(idempotency_key="event"), Message.objects.count()) == (run, 1)
